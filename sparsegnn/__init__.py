@@ -1,0 +1,51 @@
+"""Fast graph neural network layers for PyTorch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sparsegnn import data, nn, ops, sparse, train
+    from sparsegnn.data import load
+    from sparsegnn.kernels import use_backend
+    from sparsegnn.nn import accelerate, report, restore
+    from sparsegnn.pattern import Pattern
+    from sparsegnn.train import fit
+
+__version__ = "0.1.0"
+__all__ = [
+    "Pattern",
+    "accelerate",
+    "data",
+    "fit",
+    "load",
+    "nn",
+    "ops",
+    "report",
+    "restore",
+    "sparse",
+    "train",
+    "use_backend",
+]
+
+_HOMES = {
+    "Pattern": "pattern",
+    "accelerate": "nn",
+    "fit": "train",
+    "load": "data",
+    "report": "nn",
+    "restore": "nn",
+    "use_backend": "kernels",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Load each part on first use: torch and PyG take seconds to import."""
+    if name not in __all__:
+        raise AttributeError(f"module 'sparsegnn' has no attribute {name!r}")
+    module = import_module(f"sparsegnn.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

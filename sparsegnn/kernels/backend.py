@@ -1,0 +1,253 @@
+"""The kernel interface.
+
+A backend supplies the abstract primitives. The other methods are compositions of them that hold at most
+[E, H]; a backend overrides those that it can fuse.
+
+Callers have checked all shapes, dtypes and devices. Tensors may have any strides, and any size may be 0.
+
+- *Features* are [N, F] or [N, H, F], all of one floating dtype, which feature results share.
+- *Coefficients* (anything per entry, scales, GAT's scores, `att`, statistics) have the features' `sum_dtype`,
+  and sums are taken in it. Per-entry tensors are in entry order: [E] beside [N, F], [E, H] beside [N, H, F].
+- Results are fresh and contiguous: never an input, a view, or a cached tensor.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from sparsegnn.kernels import dropout
+from sparsegnn.kernels.entries import Csr, Entries
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which values of `dtype` are summed."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+class Backend(ABC):
+    name: str
+
+    def accepts(self, device: torch.device) -> bool:
+        return True
+
+    # Structure
+
+    def copy_indices(
+        self, row: Tensor, col: Tensor, shape: tuple[int, int]
+    ) -> tuple[Tensor, Tensor, int] | None:
+        """int32 copies of unchecked indices and the number on the diagonal, or None if one is out of range."""
+        outside = (row < 0) | (row >= shape[0]) | (col < 0) | (col >= shape[1])
+        faults, loops = torch.stack([outside, row == col]).sum(1).tolist()
+        if faults:
+            return None
+        row, col = (i.to(torch.int32, copy=True, memory_format=torch.contiguous_format) for i in (row, col))
+        return row, col, loops
+
+    def same_indices(self, entries: Entries, row: Tensor, col: Tensor) -> bool:
+        """Whether `row` and `col`, of length E and int32 or int64, hold these entries."""
+        return bool(((entries.row == row) & (entries.col == col)).all())
+
+    def compress(self, entries: Entries) -> Csr:
+        """Group the entries by row, stably."""
+        rows, order = torch.sort(entries.row, stable=True)
+        bounds = torch.arange(entries.shape[0] + 1, dtype=torch.int32, device=rows.device)
+        return Csr(torch.searchsorted(rows, bounds, out_int32=True), entries.col[order], order.int())
+
+    # Products. With scales, entry e = (i, j) has the coefficient row_scale[i] * values[e] * col_scale[j].
+
+    @abstractmethod
+    def spmm(
+        self,
+        entries: Entries,
+        values: Tensor | None,
+        x: Tensor,
+        row_scale: Tensor | None = None,
+        col_scale: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        """out[i] = addend[i] + the sum of coefficient[e] * x[j].
+
+        Without `values`, x is [M, F]. `addend` is a feature tensor shaped like the result or like one row.
+        """
+
+    @abstractmethod
+    def sddmm(
+        self,
+        entries: Entries,
+        a: Tensor,
+        b: Tensor,
+        row_scale: Tensor | None = None,
+        col_scale: Tensor | None = None,
+    ) -> Tensor:
+        """out[e] = row_scale[i] * col_scale[j] * (a[i] . b[j])."""
+
+    def spmm_backward(
+        self,
+        entries: Entries,
+        values: Tensor,
+        x: Tensor,
+        grad: Tensor,
+        row_scale: Tensor | None,
+        col_scale: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of `spmm` for `values` and for `x`."""
+        return (
+            self.sddmm(entries, grad, x, row_scale, col_scale),
+            self.spmm(entries.T, values, grad, col_scale, row_scale),
+        )
+
+    # Maxima and minima. Features are float32 or float64 here, so that backward can find the winners again.
+    # A gate compares own[i] with other[j], feature by feature. It is open where
+    # own[i] == gate_values[e] * other[j], or, when `flipped`, where gate_values[e] * own[i] == other[j].
+
+    @abstractmethod
+    def extremum(self, entries: Entries, values: Tensor | None, x: Tensor, largest: bool) -> Tensor:
+        """out[i] = the largest or smallest values[e] * x[j]; NaN if one is NaN; 0 for an empty row."""
+
+    @abstractmethod
+    def gated_spmm(
+        self,
+        entries: Entries,
+        values: Tensor | None,
+        x: Tensor | None,
+        gate_values: Tensor | None,
+        own: Tensor,
+        other: Tensor,
+        flipped: bool,
+    ) -> Tensor:
+        """`spmm` over the open terms. Without `x`, which stands for ones, it counts them."""
+
+    @abstractmethod
+    def gated_sddmm(
+        self,
+        entries: Entries,
+        a: Tensor,
+        b: Tensor,
+        gate_values: Tensor | None,
+        own: Tensor,
+        other: Tensor,
+        flipped: bool,
+    ) -> Tensor:
+        """`sddmm` over the open terms."""
+
+    # Attention. `score` names the formula, and `factor` is its scale or its negative slope:
+    #   "dot"    factor * (a[i] . b[j])           a [N, H, K], b [M, H, K], v [M, H, F]
+    #   "gat"    leaky_relu(a[i] + b[j])          a [N, H], b [M, H], v [M, H, F]
+    #   "gatv2"  att . leaky_relu(a[i] + b[j])    a [N, H, F], b [M, H, F], att [H, F]; v is None and means b
+    # `bias` is [E] or [E, H]. `seed` is an int64 scalar on the device, or None for no dropout.
+    # `stats` is [N, 2, H]: each row's top score (at least finfo.min), and its sum of exp(score - top).
+
+    @abstractmethod
+    def gatv2_scores(self, entries: Entries, a: Tensor, b: Tensor, att: Tensor, slope: float) -> Tensor:
+        """[E, H]."""
+
+    @abstractmethod
+    def gatv2_slopes(self, entries: Entries, grad: Tensor, a: Tensor, b: Tensor, slope: float) -> Tensor:
+        """out[i] = the sum of grad[e] * (1 where a[i] + b[j] > 0, else slope); [N, H, F] in `grad`'s dtype."""
+
+    def gatv2_scores_backward(
+        self, entries: Entries, a: Tensor, b: Tensor, att: Tensor, slope: float, grad: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of `gatv2_scores` for `a`, `b` and `att`."""
+        by_row = self.gatv2_slopes(entries, grad, a, b, slope)
+        by_col = self.gatv2_slopes(entries.T, grad, b, a, slope)
+        d_att = (by_row * a).sum(0) + (by_col * b).sum(0)  # as leaky_relu(z) = z * leaky_relu'(z)
+        return (by_row * att).to(a.dtype), (by_col * att).to(b.dtype), d_att
+
+    def edge_softmax(self, entries: Entries, scores: Tensor) -> Tensor:
+        """The softmax of [E, H] scores within each row; zeros for a row whose scores are all -inf."""
+        return self._weights(entries, scores, self._stats(entries, scores))
+
+    def attention(
+        self,
+        entries: Entries,
+        score: str,
+        a: Tensor,
+        b: Tensor,
+        v: Tensor | None,
+        att: Tensor | None,
+        factor: float,
+        bias: Tensor | None,
+        seed: Tensor | None,
+        p: float,
+    ) -> tuple[Tensor, Tensor]:
+        """The weighted sums [N, H, F], and `stats`."""
+        scores = self._scores(entries, score, a, b, att, factor, bias)
+        stats = self._stats(entries, scores)
+        weights = self._weights(entries, scores, stats)
+        if seed is not None:
+            weights = weights * dropout.factors(seed, p, weights)
+        return self.spmm(entries, weights, b if v is None else v), stats
+
+    def attention_backward(
+        self,
+        entries: Entries,
+        score: str,
+        a: Tensor,
+        b: Tensor,
+        v: Tensor | None,
+        att: Tensor | None,
+        factor: float,
+        bias: Tensor | None,
+        seed: Tensor | None,
+        p: float,
+        out: Tensor,
+        stats: Tensor,
+        grad: Tensor,
+        need_bias: bool,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The gradients for `a`, `b`, whichever of `v` and `att` is given, and the scores.
+
+        The last is [E, H] if `need_bias`, else [0, H].
+        """
+        weights = self._weights(entries, self._scores(entries, score, a, b, att, factor, bias), stats)
+        kept = weights if seed is None else weights * dropout.factors(seed, p, weights)
+        d_kept, d_v = self.spmm_backward(entries, kept, b if v is None else v, grad, None, None)
+        shares = kept * d_kept
+        d_scores = shares - weights * self.spmm(entries.incidence, None, shares).index_select(0, entries.row)
+        if att is not None:
+            d_a, d_b, d_third = self.gatv2_scores_backward(entries, a, b, att, factor, d_scores)
+            d_b = d_b + d_v
+        elif score == "dot":
+            scaled = d_scores * factor
+            d_a, d_b, d_third = self.spmm(entries, scaled, b), self.spmm(entries.T, scaled, a), d_v
+        else:
+            rising = a.index_select(0, entries.row) + b.index_select(0, entries.col) > 0
+            d_sums = torch.where(rising, d_scores, d_scores * factor)
+            d_a, d_b = (self.spmm(side.incidence, None, d_sums) for side in (entries, entries.T))
+            d_third = d_v
+        return d_a, d_b, d_third, d_scores if need_bias else stats.new_empty(0, stats.shape[2])
+
+    def _scores(
+        self,
+        entries: Entries,
+        score: str,
+        a: Tensor,
+        b: Tensor,
+        att: Tensor | None,
+        factor: float,
+        bias: Tensor | None,
+    ) -> Tensor:
+        if att is not None:
+            scores = self.gatv2_scores(entries, a, b, att, factor)
+        elif score == "dot":
+            scores = self.sddmm(entries, a, b) * factor
+        else:
+            sums = a.index_select(0, entries.row) + b.index_select(0, entries.col)
+            scores = torch.nn.functional.leaky_relu(sums, factor)
+        if bias is None:
+            return scores
+        return scores + (bias[:, None] if bias.dim() == 1 else bias)
+
+    def _stats(self, entries: Entries, scores: Tensor) -> Tensor:
+        top = self.extremum(entries.incidence, None, scores.detach(), True)
+        top = top.clamp(min=torch.finfo(top.dtype).min)
+        total = self.spmm(entries.incidence, None, (scores - top.index_select(0, entries.row)).exp())
+        return torch.stack([top, total], 1)
+
+    def _weights(self, entries: Entries, scores: Tensor, stats: Tensor) -> Tensor:
+        top, total = stats.unbind(1)
+        total = total.masked_fill(total == 0, 1)
+        weights = (scores - top.index_select(0, entries.row)).exp() / total.index_select(0, entries.row)
+        return weights.contiguous()

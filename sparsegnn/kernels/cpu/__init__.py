@@ -1,0 +1,3 @@
+from sparsegnn.kernels.reference import BACKEND
+
+__all__ = ["BACKEND"]

@@ -1,0 +1,46 @@
+"""What a kernel may know about a sparse matrix's structure."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Protocol, TypeVar
+
+from torch import Tensor
+
+Result = TypeVar("Result")
+
+
+class Csr(NamedTuple):
+    """Entries grouped by row, in their given order within a row. All tensors are contiguous int32."""
+
+    indptr: Tensor  # [N + 1]
+    indices: Tensor  # [E], the column at each position
+    order: Tensor | None  # [E], the entry at each position; None when position p holds entry p
+
+
+class Entries(Protocol):
+    """The E entries of an N x M matrix. Every index is in range, and no tensor here is ever written to."""
+
+    @property
+    def row(self) -> Tensor: ...  # [E], int32
+
+    @property
+    def col(self) -> Tensor: ...  # [E], int32
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def nnz(self) -> int: ...
+
+    @property
+    def csr(self) -> Csr: ...
+
+    @property
+    def T(self) -> "Entries":
+        """The same entries in the same order, with rows and columns swapped."""
+
+    @property
+    def incidence(self) -> "Entries":
+        """The N x E matrix with an entry at (row[e], e): it reduces per-entry data by row."""
+
+    def derived(self, key: Hashable, build: Callable[[], Result]) -> Result:
+        """Return `build()`, computed once for these entries. The result must not refer back to them."""

@@ -1,0 +1,178 @@
+"""Fused attention: scores, edge softmax, dropout and SpMM in one pass that stores nothing per entry.
+
+In all three operators `edge_bias`, [E] or [E, H], is added just before the softmax, and -inf masks an entry.
+`dropout` zeroes that share of the weights after the softmax and rescales the rest. An empty or fully masked
+row gives 0.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsegnn.kernels import dropout, sum_dtype
+from sparsegnn.ops.checks import alike, check, coefficients
+from sparsegnn.ops.linear import SDDMM, SPMM, Maybe, Needs, like_rows, spread_rows
+from sparsegnn.ops.routing import Operator, regraphed
+from sparsegnn.ops.scores import GATV2_SCORES, SOFTMAX, gatv2_operands
+from sparsegnn.pattern import AnyStructure, Pattern, structure_of
+
+
+def dot_attention(
+    pattern: Pattern,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    edge_bias: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Attend with the scores scale * (q[row] . k[col]).
+
+    q is [N, H, K], k is [M, H, K] and v is [M, H, F]; the result is [N, H, F]. With one head, H may be left
+    out of all three. `scale` defaults to K ** -0.5.
+    """
+    structure = structure_of(pattern)
+    rows, cols = structure.shape
+    check(structure, "q", q, (rows, "H", "K"), (rows, "K"))
+    check(structure, "k", k, (cols, *q.shape[1:]))
+    check(structure, "v", v, (cols, *q.shape[1:-1], "F"))
+    q, k, v = alike("q, k and v", q, k, v)
+    factor = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+    if q.dim() == 2:
+        q, k, v = q[:, None], k[:, None], v[:, None]
+        return _attend(structure, "dot", q, k, v, None, factor, edge_bias, dropout).squeeze(1)
+    return _attend(structure, "dot", q, k, v, None, factor, edge_bias, dropout)
+
+
+def gat_attention(
+    pattern: Pattern,
+    score_row: Tensor,
+    score_col: Tensor,
+    v: Tensor,
+    *,
+    negative_slope: float = 0.2,
+    edge_bias: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Attend with the scores leaky_relu(score_row[row] + score_col[col]).
+
+    score_row is [N, H], score_col is [M, H] and v is [M, H, F]; the result is [N, H, F].
+    """
+    structure = structure_of(pattern)
+    rows, cols = structure.shape
+    check(structure, "v", v, (cols, "H", "F"))
+    check(structure, "score_row", score_row, (rows, v.shape[1]))
+    check(structure, "score_col", score_col, (cols, v.shape[1]))
+    a, b = coefficients("score_row", score_row, v), coefficients("score_col", score_col, v)
+    return _attend(structure, "gat", a, b, v, None, negative_slope, edge_bias, dropout)
+
+
+def gatv2_attention(
+    pattern: Pattern,
+    x_row: Tensor,
+    x_col: Tensor,
+    att: Tensor,
+    *,
+    negative_slope: float = 0.2,
+    edge_bias: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Attend to x_col with the scores att . leaky_relu(x_row[row] + x_col[col]).
+
+    x_row is [N, H, F], x_col is [M, H, F] and att is [H, F]; the result is [N, H, F].
+    """
+    structure = structure_of(pattern)
+    x_row, x_col, att = gatv2_operands(structure, x_row, x_col, att)
+    return _attend(structure, "gatv2", x_row, x_col, None, att, negative_slope, edge_bias, dropout)
+
+
+def _attend(
+    structure: AnyStructure,
+    score: str,
+    a: Tensor,
+    b: Tensor,
+    v: Maybe,
+    att: Maybe,
+    factor: float,
+    bias: Maybe,
+    p: float,
+) -> Tensor:
+    if isinstance(factor, Tensor):
+        raise TypeError("scale and negative_slope must be numbers; to learn a scale, multiply q by it")
+    if bias is not None:
+        check(structure, "edge_bias", bias, (structure.nnz,), (structure.nnz, a.shape[1]))
+        bias = coefficients("edge_bias", bias, a)
+    return _ATTENTION(structure, score, a, b, v, att, float(factor), bias, draw_seed(p, a.device), float(p))[
+        0
+    ]
+
+
+def draw_seed(p: float, device: torch.device) -> Maybe:
+    """A dropout seed from torch's generator, or None if `p` is 0."""
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout must be between 0 and 1, got {p}")
+    return torch.randint(1 << 62, (), device=device) if p > 0 else None
+
+
+def unfused_scores(
+    structure: AnyStructure, score: str, a: Tensor, b: Tensor, att: Maybe, factor: float
+) -> Tensor:
+    """The [E, H] scores of checked arguments; see `kernels.Backend.attention`."""
+    if score == "gatv2":
+        return GATV2_SCORES(structure, a, b, att, factor)
+    if score == "dot":
+        return SDDMM(structure, a, b, None, None) * factor
+    return torch.nn.functional.leaky_relu(spread_rows(structure, a) + spread_rows(structure.T, b), factor)
+
+
+def _backward(structure: AnyStructure, needs: Needs, grad: Tensor, *kept: Any) -> tuple[Any, ...]:
+    score, a, b, v, att, factor, bias, seed, p, _, _ = kept
+
+    def unfused(a: Tensor, b: Tensor, v: Maybe, att: Maybe, bias: Maybe) -> Tensor:
+        scores = unfused_scores(structure, score, a, b, att, factor)
+        if bias is not None:
+            scores = scores + (bias[:, None] if bias.dim() == 1 else bias)
+        weights = SOFTMAX(structure, scores)
+        if seed is not None:
+            weights = weights * dropout.factors(seed, p, weights)
+        return SPMM(structure, weights, b if v is None else v, None, None, None)
+
+    if torch.is_grad_enabled():
+        d_a, d_b, d_v, d_att, d_bias = regraphed(unfused, (a, b, v, att, bias), (*needs[1:5], needs[6]), grad)
+    else:
+        d_a, d_b, d_third, d_scores = _ATTENTION_BACKWARD(structure, *kept, grad, needs[6])
+        d_v, d_att = (None, d_third) if v is None else (d_third, None)
+        d_bias = None if not needs[6] else d_scores.sum(1) if bias.dim() == 1 else d_scores
+    return None, d_a, d_b, d_v, d_att, None, d_bias, None, None
+
+
+def _fake(
+    structure: AnyStructure, score: str, a: Tensor, b: Tensor, v: Maybe, *_: Any
+) -> tuple[Tensor, Tensor]:
+    stats = a.new_empty((structure.shape[0], 2, a.shape[1]), dtype=sum_dtype(a.dtype))
+    return like_rows(structure, b if v is None else v), stats
+
+
+def _fake_backward(structure: AnyStructure, score: str, *args: Any) -> tuple[Tensor, ...]:
+    a, b, v, att, *_, stats, _, need_bias = args
+    d_scores = stats.new_empty((structure.nnz if need_bias else 0, a.shape[1]))
+    return *(x.new_empty(x.shape) for x in (a, b, att if v is None else v)), d_scores
+
+
+_ARGUMENTS = (
+    "str score, Tensor a, Tensor b, Tensor? v, Tensor? att, float factor, Tensor? bias, Tensor? seed, float p"
+)
+_ATTENTION = Operator(
+    "attention",
+    f"{_ARGUMENTS}) -> (Tensor, Tensor)",
+    fake=_fake,
+    keep=lambda needs, results, *args: (*args, *results),
+    backward=_backward,
+)
+_ATTENTION_BACKWARD = Operator(
+    "attention_backward",
+    f"{_ARGUMENTS}, Tensor out, Tensor stats, Tensor grad, bool need_bias) -> (Tensor, Tensor, Tensor, Tensor)",
+    fake=_fake_backward,
+)

@@ -1,0 +1,59 @@
+"""Validation, once, at the entry to an operator. Kernels trust what passes here."""
+
+import torch
+from torch import Tensor
+
+from sparsegnn.kernels import sum_dtype
+from sparsegnn.pattern import AnyStructure, Traced
+
+_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+def device_of(structure: AnyStructure) -> torch.device:
+    return (structure.base_row if isinstance(structure, Traced) else structure.row).device
+
+
+def check(structure: AnyStructure, name: str, x: Tensor, *shapes: tuple[int | str, ...]) -> None:
+    """Require a dense floating tensor beside the pattern, in one of `shapes`; a letter admits any size."""
+    if not isinstance(x, Tensor) or x.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got {getattr(x, 'layout', type(x).__name__)}")
+    if x.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
+    if x.device != device_of(structure):
+        raise ValueError(f"{name} is on {x.device} but the pattern is on {device_of(structure)}")
+    actual = x.shape
+    for shape in shapes:
+        if len(shape) == len(actual):
+            for got, want in zip(actual, shape):  # noqa: B905
+                if not isinstance(want, str) and got != want:
+                    break
+            else:
+                return
+    valid = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+    raise ValueError(
+        f"{name} must have shape {valid} for a {structure.shape[0]} x {structure.shape[1]} pattern "
+        f"with {structure.nnz} entries, got {list(actual)}"
+    )
+
+
+def alike(names: str, *features: Tensor) -> tuple[Tensor, ...]:
+    """Features of one dtype. Autocast leaves a mix of dtypes behind, so under it they are promoted."""
+    dtype = features[0].dtype
+    for x in features[1:]:
+        if x.dtype != dtype:
+            if not torch.is_autocast_enabled(x.device.type):
+                raise TypeError(f"{names} must share a dtype, got {dtype} and {x.dtype}")
+            dtype = torch.promote_types(dtype, x.dtype)
+    return tuple(cast(x, dtype) for x in features)
+
+
+def coefficients(name: str, values: Tensor, features: Tensor) -> Tensor:
+    """`values` in the dtype in which `features` are summed. Half precision and float32 may mix."""
+    dtype = sum_dtype(features.dtype)
+    if sum_dtype(values.dtype) != dtype:
+        raise TypeError(f"{name} has dtype {values.dtype} but the features have {features.dtype}")
+    return cast(values, dtype)
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)

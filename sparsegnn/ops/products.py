@@ -1,0 +1,66 @@
+"""Sparse-dense products."""
+
+from torch import Tensor
+
+from sparsegnn.kernels import sum_dtype
+from sparsegnn.ops.checks import alike, cast, check, coefficients
+from sparsegnn.ops.extremum import EXTREMUM
+from sparsegnn.ops.linear import SDDMM, SPMM, mean_scale
+from sparsegnn.pattern import AnyStructure, Pattern, structure_of
+
+
+def spmm(pattern: Pattern, values: Tensor | None, x: Tensor, reduce: str = "sum") -> Tensor:
+    """Reduce values[e] * x[col[e]] over each row's entries. An empty row gives 0.
+
+    Args:
+        pattern: N x M with E entries.
+        values: [E], [E, H] for one value per head, or None for ones.
+        x: [M, F] or [M, H, F].
+        reduce: "sum", "mean", "max" or "min". The mean divides by the number of entries, whatever their
+            values. "max" and "min" pass NaN on, and share the gradient evenly among ties.
+
+    Returns:
+        [N, F] or [N, H, F], in the dtype of x.
+    """
+    structure = structure_of(pattern)
+    cols, nnz = structure.shape[1], structure.nnz
+    check(structure, "x", x, (cols, "F"), (cols, "H", "F"))
+    if values is not None:
+        check(structure, "values", values, (nnz,), *([(nnz, x.shape[1])] if x.dim() == 3 else []))
+        values = coefficients("values", values, x)
+    if x.dim() == 3 and (values is None or values.dim() == 1):
+        return reduce_rows(structure, values, x.flatten(1), reduce).unflatten(1, x.shape[1:])
+    return reduce_rows(structure, values, x, reduce)
+
+
+def reduce_rows(
+    structure: AnyStructure, values: Tensor | None, x: Tensor, reduce: str, addend: Tensor | None = None
+) -> Tensor:
+    """`spmm` on checked arguments, plus `addend`."""
+    if reduce == "sum":
+        return SPMM(structure, values, x, None, None, addend)
+    if reduce == "mean":
+        return SPMM(structure, values, x, mean_scale(structure, sum_dtype(x.dtype)), None, addend)
+    if reduce not in ("max", "min"):
+        raise ValueError(f"reduce must be 'sum', 'mean', 'max' or 'min', got {reduce!r}")
+    out = cast(EXTREMUM(structure, values, cast(x, sum_dtype(x.dtype)), reduce == "max"), x.dtype)
+    return out if addend is None else out + addend
+
+
+def sddmm(pattern: Pattern, a: Tensor, b: Tensor) -> Tensor:
+    """out[e] = a[row[e]] . b[col[e]].
+
+    Args:
+        pattern: N x M with E entries.
+        a: [N, F] or [N, H, F].
+        b: [M, F] or [M, H, F].
+
+    Returns:
+        [E] or [E, H].
+    """
+    structure = structure_of(pattern)
+    rows, cols = structure.shape
+    check(structure, "a", a, (rows, "F"), (rows, "H", "F"))
+    check(structure, "b", b, (cols, *a.shape[1:]))
+    a, b = alike("a and b", a, b)
+    return cast(SDDMM(structure, a, b, None, None), a.dtype)

@@ -1,0 +1,19 @@
+"""`Pattern`: validated sparse structure, sorted on demand and cached."""
+
+from sparsegnn.pattern.cache import resolve
+from sparsegnn.pattern.modes import tracing, transformed
+from sparsegnn.pattern.pattern import Pattern, structure_of, structure_of_edges
+from sparsegnn.pattern.structure import Structure
+from sparsegnn.pattern.traced import AnyStructure, Traced
+
+__all__ = [
+    "AnyStructure",
+    "Pattern",
+    "Structure",
+    "Traced",
+    "resolve",
+    "structure_of",
+    "structure_of_edges",
+    "tracing",
+    "transformed",
+]

@@ -1,0 +1,76 @@
+"""From index tensors to their structure: checked once, and never stale."""
+
+from typing import NoReturn
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from sparsegnn.kernels import backend_for
+from sparsegnn.pattern.modes import lasting, unwrapped
+from sparsegnn.pattern.structure import Memo, Structure, check_size
+
+# Slices of one long tensor share its storage, and must not pile up while it lives.
+_PER_STORAGE = 8
+
+# A hit here proves nothing, since NumPy, DLPack and `.data` write without a trace: it is compared in full.
+_seen: WeakKeyDictionary[torch.UntypedStorage, dict[tuple[int, ...], Structure]] = WeakKeyDictionary()
+# Private copies, by address. A memo lives no longer than its copy, so a hit here needs no comparison.
+_private: WeakValueDictionary[tuple[object, ...], Memo] = WeakValueDictionary()
+
+
+def _private_key(row: Tensor, col: Tensor, shape: tuple[int, int]) -> tuple[object, ...]:
+    return row.data_ptr(), col.data_ptr(), row.shape[0], shape, row.device
+
+
+def checked(row: Tensor, col: Tensor, shape: tuple[int, int]) -> Structure:
+    """A new structure on private copies of the indices."""
+    check_size(shape, row.shape[0])
+    row, col = unwrapped(row), unwrapped(col)
+    copies = lasting(lambda: backend_for(row.device).copy_indices(row, col, shape))
+    if copies is None:
+        _refuse(row, col, shape)
+    structure = Structure.of(copies[0], copies[1], shape, loops=copies[2])
+    if structure.nnz:
+        _private[_private_key(structure.row, structure.col, shape)] = structure.memo
+    return structure
+
+
+def _refuse(row: Tensor, col: Tensor, shape: tuple[int, int]) -> NoReturn:
+    for name, index, size in ("row (target node)", row, shape[0]), ("column (source node)", col, shape[1]):
+        for entry in ((index < 0) | (index >= size)).nonzero()[:1, 0].tolist():
+            raise IndexError(f"entry {entry} has {name} {int(index[entry])}, outside the range [0, {size})")
+    raise RuntimeError("the indices changed while they were being read")
+
+
+def cached(row: Tensor, col: Tensor, shape: tuple[int, int]) -> Structure:
+    """The structure of these indices, built once for as long as their memory lives and holds the same numbers."""
+    row, col = unwrapped(row), unwrapped(col)
+    if row.data_ptr() < col.data_ptr():  # both directions of a graph share one entry
+        return cached(col, row, (shape[1], shape[0])).T
+    recent = _seen.setdefault(row.untyped_storage(), {})
+    key = (row.data_ptr(), col.data_ptr(), row.shape[0], *shape)
+    structure = recent.pop(key, None)
+    if structure is None or not lasting(lambda: backend_for(row.device).same_indices(structure, row, col)):
+        found = checked(row, col, shape)
+    else:
+        found = structure
+    recent[key] = found
+    for old in list(recent)[:-_PER_STORAGE]:
+        recent.pop(old, None)
+    return found
+
+
+def resolve(row: Tensor, col: Tensor, rows: int, cols: int, steps: str) -> Structure:
+    """The structure that a `Traced` with these fields stands for."""
+    if (memo := _private.get(_private_key(row, col, (rows, cols)))) is not None:
+        structure = Structure(row, col, (rows, cols), memo)
+    elif (memo := _private.get(_private_key(col, row, (cols, rows)))) is not None:
+        structure = Structure(row, col, (rows, cols), memo, flipped=True)
+    else:
+        structure = cached(row, col, (rows, cols))
+    for step in steps:
+        structure = (
+            structure.T if step == "T" else structure.with_loops() if step == "L" else structure.incidence
+        )
+    return structure

@@ -1,0 +1,42 @@
+"""The modes of torch in which a tensor is not plain memory. All use of torch's private API for them is here."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+Result = TypeVar("Result")
+
+
+def tracing() -> bool:
+    """Whether calls are being recorded: by `torch.compile`, `torch.export`, `jit.trace` or a dispatch mode."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode AD is active."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_batched_gradient(grad: Tensor) -> bool:
+    """Whether `grad` stands for many, as under `autograd.grad(is_grads_batched=True)`."""
+    return torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
+def unwrapped(index: Tensor) -> Tensor:
+    """An index tensor without the wrappers that `torch.func` puts on it."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(index):
+        if torch._C._functorch.is_batchedtensor(index):
+            raise ValueError("vmap cannot map over a graph's indices; map over features or edge values")
+        index = torch._C._functorch.get_unwrapped(index)
+    return index
+
+
+def lasting(build: Callable[[], Result]) -> Result:
+    """Run `build` so that the tensors it makes outlive the current mode and can be saved for backward."""
+    if not (torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active()):
+        return build()
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        return build()

@@ -1,0 +1,130 @@
+"""The public face of a structure."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsegnn.pattern.cache import cached, checked
+from sparsegnn.pattern.modes import tracing
+from sparsegnn.pattern.traced import AnyStructure, Traced
+
+
+class Pattern:
+    """Where the entries of an N x M sparse matrix are: entry e is at (row[e], col[e]).
+
+    A pattern is validated and immutable, and keeps the order and the duplicates that it was given. It holds
+    its own copy of the indices, so passing it to an operator or a layer costs no check and no synchronisation.
+    """
+
+    structure: AnyStructure  # internal
+
+    def __init__(self, row: Tensor, col: Tensor, shape: Sequence[int]) -> None:
+        _check_index("row", row)
+        _check_index("col", col)
+        if row.dim() != 1 or row.shape != col.shape:
+            raise ValueError(
+                f"row and col must both have shape [E], got {list(row.shape)} and {list(col.shape)}"
+            )
+        if row.device != col.device:
+            raise ValueError(f"row is on {row.device} but col is on {col.device}")
+        size = _shape(shape)
+        self.structure = Traced(row, col, *size) if tracing() else checked(row, col, size)
+
+    @staticmethod
+    def from_edge_index(edge_index: Tensor, num_nodes: int | tuple[int, int]) -> "Pattern":
+        """The pattern whose rows are the targets `edge_index[1]` and whose columns are the sources.
+
+        For a bipartite graph `num_nodes` is (sources, targets). The result is cached on the tensor.
+        """
+        sources, targets = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
+        return Pattern.wrap(structure_of_edges(edge_index, _shape((targets, sources))))
+
+    @staticmethod
+    def wrap(structure: AnyStructure) -> "Pattern":
+        """Internal: the pattern of a structure."""
+        pattern = object.__new__(Pattern)
+        pattern.structure = structure
+        return pattern
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.structure.shape
+
+    @property
+    def nnz(self) -> int:
+        return self.structure.row.shape[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.structure.row.device
+
+    @property
+    def row(self) -> Tensor:
+        """A copy of the row indices, [E], int64."""
+        return self.structure.row.to(torch.int64, copy=True)
+
+    @property
+    def col(self) -> Tensor:
+        """A copy of the column indices, [E], int64."""
+        return self.structure.col.to(torch.int64, copy=True)
+
+    @property
+    def T(self) -> "Pattern":
+        """The transpose, with its entries in the same order."""
+        return Pattern.wrap(structure_of(self).T)
+
+    def to(self, device: torch.device | str | int) -> "Pattern":
+        """This pattern on `device`."""
+        row = self.structure.row.to(device)
+        return self if row.device == self.device else Pattern(row, self.structure.col.to(device), self.shape)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Pattern":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Copies, since sharing a tensor with another process moves its memory and opens it to writes.
+        return Pattern, (self.structure.row.clone(), self.structure.col.clone(), self.shape)
+
+    def __repr__(self) -> str:
+        return f"Pattern(shape={self.shape}, nnz={self.nnz}, device='{self.device}')"
+
+
+def structure_of(pattern: Pattern) -> AnyStructure:
+    """A pattern's structure, in the form that suits the current mode."""
+    if not isinstance(pattern, Pattern):
+        raise TypeError(f"expected a Pattern, got {type(pattern).__name__}; see Pattern.from_edge_index")
+    structure = pattern.structure
+    if tracing() and not isinstance(structure, Traced):
+        return Traced(structure.row, structure.col, *structure.shape)
+    return structure
+
+
+def structure_of_edges(edge_index: Tensor, shape: tuple[int, int]) -> AnyStructure:
+    """The cached structure of `edge_index`, with targets as rows."""
+    _check_index("edge_index", edge_index)
+    if edge_index.dim() != 2 or edge_index.shape[0] != 2:
+        raise ValueError(f"edge_index must have shape [2, E], got {list(edge_index.shape)}")
+    if hasattr(edge_index, "as_tensor"):  # PyG's EdgeIndex
+        edge_index = edge_index.as_tensor()
+    col, row = edge_index.unbind()
+    return Traced(row, col, *shape) if tracing() else cached(row, col, shape)
+
+
+def _check_index(name: str, index: Tensor) -> None:
+    if not isinstance(index, Tensor) or index.layout is not torch.strided:
+        raise TypeError(
+            f"{name} must be a dense tensor, got {getattr(index, 'layout', type(index).__name__)}"
+        )
+    if index.dtype is not torch.int64 and index.dtype is not torch.int32:
+        raise TypeError(f"{name} must have dtype torch.int64 or torch.int32, got {index.dtype}")
+
+
+def _shape(shape: Sequence[int]) -> tuple[int, int]:
+    if len(shape) != 2 or shape[0] < 0 or shape[1] < 0:
+        raise ValueError(f"shape must be two sizes of at least 0, got {tuple(shape)}")
+    if tracing():  # sizes may be symbolic
+        return shape[0], shape[1]
+    return operator.index(shape[0]), operator.index(shape[1])

@@ -1,0 +1,112 @@
+"""Checked, private indices, and everything that is derived from them once."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from sparsegnn.kernels import Csr, backend_for
+from sparsegnn.pattern.modes import lasting
+
+Result = TypeVar("Result")
+
+LIMIT = 2**31 - 1  # on rows, columns and entries: indices are int32
+
+
+class Memo(dict[Hashable, Any]):
+    """What a structure and its transpose share. It never refers to them, so memory is freed without `gc`."""
+
+    __slots__ = ("__weakref__", "loops")
+    loops: int | None  # the number of entries on the diagonal, where known
+
+
+class Structure:
+    """The implementation of `kernels.Entries`. Nothing here is checked, and users never see these tensors."""
+
+    __slots__ = ("col", "flipped", "memo", "nnz", "row", "shape")
+
+    def __init__(
+        self, row: Tensor, col: Tensor, shape: tuple[int, int], memo: Memo, flipped: bool = False
+    ) -> None:
+        self.row = row
+        self.col = col
+        self.shape = shape
+        self.nnz = row.shape[0]
+        self.memo = memo
+        self.flipped = flipped
+
+    @staticmethod
+    def of(row: Tensor, col: Tensor, shape: tuple[int, int], loops: int | None = None) -> "Structure":
+        check_size(shape, row.shape[0])
+        memo = Memo()
+        memo.loops = loops
+        return Structure(row, col, shape, memo)
+
+    def derived(self, key: Hashable, build: Callable[[], Result]) -> Result:
+        found = self.memo.get((key, self.flipped), _MISSING)
+        if found is _MISSING:
+            found = self.memo.setdefault((key, self.flipped), lasting(build))
+        return found
+
+    @property
+    def T(self) -> "Structure":
+        return Structure(self.col, self.row, (self.shape[1], self.shape[0]), self.memo, not self.flipped)
+
+    @property
+    def csr(self) -> Csr:
+        return self.derived("csr", lambda: backend_for(self.row.device).compress(self))
+
+    @property
+    def incidence(self) -> "Structure":
+        return self.derived(
+            "incidence", lambda: Structure.of(self.row, self._count(self.nnz), (self.shape[0], self.nnz))
+        )
+
+    @property
+    def may_have_loops(self) -> bool:
+        return self.memo.loops != 0
+
+    def with_loops(self) -> "Structure":
+        """These entries, then (0, 0), (1, 1) and so on down the diagonal."""
+        if self.flipped:
+            return self.T.with_loops().T
+
+        def build() -> Structure:
+            diagonal = self._count(min(self.shape))
+            return Structure.of(torch.cat([self.row, diagonal]), torch.cat([self.col, diagonal]), self.shape)
+
+        return self.derived("with loops", build)
+
+    def without_loops(self) -> "Structure":
+        """The entries off the diagonal, in order."""
+        if not self.may_have_loops:
+            return self
+        if self.flipped:
+            return self.T.without_loops().T
+
+        def build() -> Structure:
+            off, loops = self.row != self.col, self.memo.loops
+            # With a known count, the device does not have to report back.
+            kept = off.nonzero() if loops is None else torch.nonzero_static(off, size=self.nnz - loops)
+            row, col = (index.index_select(0, kept[:, 0]) for index in (self.row, self.col))
+            return Structure.of(row, col, self.shape, loops=0)
+
+        return self.derived("without loops", build)
+
+    def counts(self) -> Tensor:
+        """The number of entries in each row."""
+        return self.csr.indptr.diff()
+
+    def _count(self, stop: int) -> Tensor:
+        return torch.arange(stop, dtype=torch.int32, device=self.row.device)
+
+
+_MISSING: Any = object()
+
+
+def check_size(shape: tuple[int, int], nnz: int) -> None:
+    if shape[0] >= LIMIT or shape[1] >= LIMIT or nnz >= LIMIT:
+        raise ValueError(
+            f"a pattern has fewer than {LIMIT:,} rows, columns and entries; got shape {shape} with {nnz:,} entries"
+        )

@@ -1,0 +1,60 @@
+import os
+from collections import Counter
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import sparsegnn
+from sparsegnn.kernels import backend_named
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+KERNELS = ["spmm", "sddmm", "spmm_backward", "extremum", "edge_softmax", "attention", "attention_backward"]
+
+
+class Target(NamedTuple):
+    name: str
+    device: torch.device
+    calls: Counter  # of the backend's kernels, by name
+
+    @property
+    def interpreted(self):
+        """Triton's interpreter is slow: tests give it small inputs."""
+        return self.name == "triton" and not HAS_GPU
+
+
+def target(name, monkeypatch):
+    if name == "triton" and not (find_spec("triton") and find_spec("sparsegnn.kernels.cuda")):
+        pytest.skip("Triton is not installed")
+    device = torch.device("cuda", 0) if name == "triton" and HAS_GPU else torch.device("cpu")
+    kernels, calls = backend_named(name, device), Counter()
+
+    def count(kernel):
+        original = getattr(kernels, kernel)
+        monkeypatch.setattr(kernels, kernel, lambda *args: (calls.update([kernel]), original(*args))[1])
+
+    for kernel in KERNELS:
+        count(kernel)
+    with sparsegnn.use_backend(name):
+        yield Target(name, device, calls)
+
+
+@pytest.fixture(params=["reference", "cpu", "triton"])
+def backend(request, monkeypatch):
+    """Each backend in turn. Without a GPU, Triton runs in its interpreter."""
+    yield from target(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "triton"] if HAS_GPU else ["cpu"])
+def native(request, monkeypatch):
+    """Each backend that runs at full speed on this machine."""
+    yield from target(request.param, monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
