@@ -1,7 +1,7 @@
 """From index tensors to their structure: checked once, and never stale."""
 
 from typing import NoReturn
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ _PER_STORAGE = 8
 _seen: WeakKeyDictionary[torch.UntypedStorage, dict[tuple[int, ...], Structure]] = WeakKeyDictionary()
 # Private copies, by address. A memo lives no longer than its copy, so a hit here needs no comparison.
 _private: WeakValueDictionary[tuple[object, ...], Memo] = WeakValueDictionary()
+# Module buffers, with the state in which each was last compared.
+_owned: WeakKeyDictionary[torch.UntypedStorage, tuple[object, ref[Tensor], Structure]] = WeakKeyDictionary()
 
 
 def _private_key(row: Tensor, col: Tensor, shape: tuple[int, int]) -> tuple[object, ...]:
@@ -46,19 +48,30 @@ def _refuse(row: Tensor, col: Tensor, shape: tuple[int, int]) -> NoReturn:
 def cached(row: Tensor, col: Tensor, shape: tuple[int, int]) -> Structure:
     """The structure of these indices, built once for as long as their memory lives and holds the same numbers."""
     row, col = unwrapped(row), unwrapped(col)
-    if row.data_ptr() < col.data_ptr():  # both directions of a graph share one entry
-        return cached(col, row, (shape[1], shape[0])).T
-    recent = _seen.setdefault(row.untyped_storage(), {})
-    key = (row.data_ptr(), col.data_ptr(), row.shape[0], *shape)
-    structure = recent.pop(key, None)
-    if structure is None or not lasting(lambda: backend_for(row.device).same_indices(structure, row, col)):
-        found = checked(row, col, shape)
+    flip = row.data_ptr() < col.data_ptr()  # both directions of a graph share one entry
+    first, second, size = (col, row, (shape[1], shape[0])) if flip else (row, col, shape)
+    recent = _seen.setdefault(first.untyped_storage(), {})
+    key = (first.data_ptr(), second.data_ptr(), first.shape[0], *size)
+    known = recent.pop(key, None)
+    if known is not None and lasting(lambda: backend_for(row.device).same_indices(known, first, second)):
+        recent[key], found = known, known.T if flip else known
     else:
-        found = structure
-    recent[key] = found
+        found = checked(row, col, shape)
+        recent[key] = found.T if flip else found
     for old in list(recent)[:-_PER_STORAGE]:
         recent.pop(old, None)
     return found
+
+
+def owned(indices: Tensor, shape: tuple[int, int]) -> Structure:
+    """`cached` for a module's [2, E] buffer. It is compared only after torch has recorded a write to it."""
+    if indices.is_inference():  # which has no version
+        return cached(indices[0], indices[1], shape)
+    storage, stamp = indices.untyped_storage(), (indices._version, indices.shape, shape)
+    entry = _owned.get(storage)
+    if entry is None or entry[0] != stamp or entry[1]() is not indices:
+        entry = _owned[storage] = stamp, ref(indices), cached(indices[0], indices[1], shape)
+    return entry[2]
 
 
 def resolve(row: Tensor, col: Tensor, rows: int, cols: int, steps: str) -> Structure:

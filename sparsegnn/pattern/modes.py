@@ -25,6 +25,15 @@ def is_batched_gradient(grad: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
+def is_batched(x: Tensor) -> bool:
+    """Whether `vmap` maps over x."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        if torch._C._functorch.is_batchedtensor(x):
+            return True
+        x = torch._C._functorch.get_unwrapped(x)
+    return False
+
+
 def unwrapped(index: Tensor) -> Tensor:
     """An index tensor without the wrappers that `torch.func` puts on it."""
     while torch._C._functorch.is_functorch_wrapped_tensor(index):

@@ -22,15 +22,8 @@ class Pattern:
     structure: AnyStructure  # internal
 
     def __init__(self, row: Tensor, col: Tensor, shape: Sequence[int]) -> None:
-        _check_index("row", row)
-        _check_index("col", col)
-        if row.dim() != 1 or row.shape != col.shape:
-            raise ValueError(
-                f"row and col must both have shape [E], got {list(row.shape)} and {list(col.shape)}"
-            )
-        if row.device != col.device:
-            raise ValueError(f"row is on {row.device} but col is on {col.device}")
-        size = _shape(shape)
+        _check_entries(row, col)
+        size = check_shape(shape)
         self.structure = Traced(row, col, *size) if tracing() else checked(row, col, size)
 
     @staticmethod
@@ -40,7 +33,7 @@ class Pattern:
         For a bipartite graph `num_nodes` is (sources, targets). The result is cached on the tensor.
         """
         sources, targets = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
-        return Pattern.wrap(structure_of_edges(edge_index, _shape((targets, sources))))
+        return Pattern.wrap(structure_of_edges(edge_index, check_shape((targets, sources))))
 
     @staticmethod
     def wrap(structure: AnyStructure) -> "Pattern":
@@ -55,11 +48,12 @@ class Pattern:
 
     @property
     def nnz(self) -> int:
-        return self.structure.row.shape[0]
+        return self.structure.nnz
 
     @property
     def device(self) -> torch.device:
-        return self.structure.row.device
+        structure = self.structure
+        return (structure.base_row if isinstance(structure, Traced) else structure.row).device
 
     @property
     def row(self) -> Tensor:
@@ -104,7 +98,7 @@ def structure_of(pattern: Pattern) -> AnyStructure:
 
 def structure_of_edges(edge_index: Tensor, shape: tuple[int, int]) -> AnyStructure:
     """The cached structure of `edge_index`, with targets as rows."""
-    _check_index("edge_index", edge_index)
+    check_index("edge_index", edge_index)
     if edge_index.dim() != 2 or edge_index.shape[0] != 2:
         raise ValueError(f"edge_index must have shape [2, E], got {list(edge_index.shape)}")
     if hasattr(edge_index, "as_tensor"):  # PyG's EdgeIndex
@@ -113,7 +107,22 @@ def structure_of_edges(edge_index: Tensor, shape: tuple[int, int]) -> AnyStructu
     return Traced(row, col, *shape) if tracing() else cached(row, col, shape)
 
 
-def _check_index(name: str, index: Tensor) -> None:
+def structure_of_entries(row: Tensor, col: Tensor, shape: Sequence[int]) -> AnyStructure:
+    """The cached structure of two index vectors."""
+    _check_entries(row, col)
+    return Traced(row, col, *check_shape(shape)) if tracing() else cached(row, col, check_shape(shape))
+
+
+def _check_entries(row: Tensor, col: Tensor) -> None:
+    check_index("row", row)
+    check_index("col", col)
+    if row.dim() != 1 or row.shape != col.shape:
+        raise ValueError(f"row and col must both have shape [E], got {list(row.shape)} and {list(col.shape)}")
+    if row.device != col.device:
+        raise ValueError(f"row is on {row.device} but col is on {col.device}")
+
+
+def check_index(name: str, index: Tensor) -> None:
     if not isinstance(index, Tensor) or index.layout is not torch.strided:
         raise TypeError(
             f"{name} must be a dense tensor, got {getattr(index, 'layout', type(index).__name__)}"
@@ -122,7 +131,7 @@ def _check_index(name: str, index: Tensor) -> None:
         raise TypeError(f"{name} must have dtype torch.int64 or torch.int32, got {index.dtype}")
 
 
-def _shape(shape: Sequence[int]) -> tuple[int, int]:
+def check_shape(shape: Sequence[int]) -> tuple[int, int]:
     if len(shape) != 2 or shape[0] < 0 or shape[1] < 0:
         raise ValueError(f"shape must be two sizes of at least 0, got {tuple(shape)}")
     if tracing():  # sizes may be symbolic

@@ -1,0 +1,91 @@
+"""Making matrices from index and value tensors. Values are never copied, and patterns are cached."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsegnn.pattern import Pattern, Structure, Traced, tracing
+from sparsegnn.pattern.modes import lasting
+from sparsegnn.pattern.pattern import check_index, check_shape, structure_of_entries
+from sparsegnn.sparse.formats import Origin, from_compressed
+from sparsegnn.sparse.matrix import SparseMatrix
+
+Shape = Sequence[int]
+
+
+def spmatrix(indices: Tensor, val: Tensor | None = None, shape: Shape | None = None) -> SparseMatrix:
+    """The matrix with `val[e]` at (`indices[0, e]`, `indices[1, e]`).
+
+    `val` is [E] or [E, D], and defaults to ones. `shape` defaults to the smallest that fits.
+    """
+    indices = index_pairs("indices", indices)
+    return _from_origin(Origin("coo", (indices[0], indices[1], indices)), val, shape)
+
+
+def from_coo(row: Tensor, col: Tensor, val: Tensor | None = None, shape: Shape | None = None) -> SparseMatrix:
+    """The matrix with `val[e]` at (`row[e]`, `col[e]`); see `spmatrix`."""
+    return _from_origin(Origin("coo", (row, col)), val, shape)
+
+
+def from_csr(
+    indptr: Tensor, indices: Tensor, val: Tensor | None = None, shape: Shape | None = None
+) -> SparseMatrix:
+    """The matrix whose row i has the columns and the values at `indptr[i]:indptr[i + 1]`."""
+    size = (len(indptr) - 1, extent("indices", indices)) if shape is None else check_shape(shape)
+    pattern = from_compressed(indptr, indices, size)
+    whole = indptr.shape[0] == size[0] + 1
+    return SparseMatrix(pattern, or_ones(val, pattern), Origin("csr", (indptr, indices)) if whole else None)
+
+
+def from_csc(
+    indptr: Tensor, indices: Tensor, val: Tensor | None = None, shape: Shape | None = None
+) -> SparseMatrix:
+    """The matrix whose column j has the rows and the values at `indptr[j]:indptr[j + 1]`."""
+    return from_csr(indptr, indices, val, None if shape is None else tuple(shape)[::-1]).T
+
+
+def diag(val: Tensor, shape: Shape | None = None) -> SparseMatrix:
+    """The matrix with `val`, [N] or [N, D], down its diagonal. `shape` defaults to (N, N)."""
+    size = check_shape((len(val), len(val)) if shape is None else shape)
+    count = torch.sym_min(*size)
+
+    def build() -> Structure | Traced:
+        index = torch.arange(count, dtype=torch.int32, device=val.device)
+        return Traced(index, index, *size) if tracing() else Structure.of(index, index, size, loops=count)
+
+    return SparseMatrix(Pattern.wrap(build() if tracing() else lasting(build)), val, Origin("diag"))
+
+
+def identity(
+    shape: Shape, d: int | None = None, dtype: torch.dtype | None = None, device: Any = None
+) -> SparseMatrix:
+    """Ones down the diagonal: numbers, or vectors of length `d`."""
+    count = torch.sym_min(*check_shape(shape))
+    return diag(torch.ones((count,) if d is None else (count, d), dtype=dtype, device=device), shape)
+
+
+def _from_origin(origin: Origin, val: Tensor | None, shape: Shape | None) -> SparseMatrix:
+    row, col = origin.tensors[:2]
+    size = (extent("row", row), extent("col", col)) if shape is None else shape
+    pattern = Pattern.wrap(structure_of_entries(row, col, size))
+    return SparseMatrix(pattern, or_ones(val, pattern), origin)
+
+
+def index_pairs(name: str, indices: Tensor) -> Tensor:
+    """`indices` as a plain [2, E] tensor."""
+    check_index(name, indices)
+    if indices.dim() != 2 or indices.shape[0] != 2:
+        raise ValueError(f"{name} must have shape [2, E], got {list(indices.shape)}")
+    return indices.as_tensor() if hasattr(indices, "as_tensor") else indices  # PyG's EdgeIndex
+
+
+def extent(name: str, index: Tensor) -> int:
+    """The smallest size that holds `index`."""
+    check_index(name, index)
+    return torch.sym_max(index.max().item() + 1, 0) if index.numel() else 0
+
+
+def or_ones(val: Tensor | None, pattern: Pattern) -> Tensor:
+    return torch.ones(pattern.nnz, device=pattern.device) if val is None else val
