@@ -1,3 +1,5 @@
-from sparsegnn.kernels.reference import BACKEND
+"""The CPU backend: Numba kernels on explicit vectors, run on torch's threads."""
 
-__all__ = ["BACKEND"]
+from sparsegnn.kernels.cpu.backend import Cpu
+
+BACKEND = Cpu()

@@ -1,0 +1,223 @@
+"""LLVM code for a [heads, width] block of numbers that lives in vector registers.
+
+A block is a list of native-size registers, since LLVM turns one long vector of odd length into scalars. Lanes
+past the end of the block hold anything; they are never stored or summed.
+"""
+
+import math
+from collections.abc import Sequence
+
+import llvmlite.binding
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+
+from sparsegnn.kernels import dropout
+
+Registers = list[ir.Value]
+
+I32 = ir.IntType(32)
+_BFLOAT16 = ir.IntType(16)  # LLVM's own bfloat needs library calls on most CPUs
+_CACHE_LINE = 64
+
+
+def _register_bytes() -> int:
+    """Any answer gives correct code: LLVM splits or widens vectors for the real CPU."""
+    features = numba.config.CPU_FEATURES
+    if features is None:
+        try:
+            features = llvmlite.binding.get_host_cpu_features().flatten()
+        except RuntimeError:  # LLVM cannot read them on every system
+            features = ""
+    enabled = features.split(",")
+    return 64 if "+avx512f" in enabled else 32 if "+avx" in enabled else 16
+
+
+REGISTER_BYTES = _register_bytes()
+
+
+def lanes_for(count: int, bits: int) -> int:
+    return min(REGISTER_BYTES * 8 // bits, 1 << (count - 1).bit_length())
+
+
+def _ints(numbers: Sequence[int]) -> ir.Constant:
+    return ir.Constant(ir.VectorType(I32, len(numbers)), list(numbers))
+
+
+def _filled(kind: ir.VectorType, number: float) -> ir.Constant:
+    return ir.Constant(kind, [number] * kind.count)
+
+
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _suffix(kind: ir.VectorType) -> str:
+    return f"v{kind.count}{kind.element.intrinsic_name}"
+
+
+def splat(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
+    empty = ir.Constant(ir.VectorType(scalar.type, lanes), None)
+    return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, _ints([0] * lanes))
+
+
+def fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    return _call(builder, f"llvm.fmuladd.{_suffix(a.type)}", a.type, a, b, c)
+
+
+def pick(builder: ir.IRBuilder, source: Registers, wanted: Sequence[int | None], lanes: int) -> Registers:
+    """New registers of `lanes` lanes that hold source[wanted[i]] at i, and 0 where that is None."""
+    size = source[0].type.count
+    zero = ir.Constant(source[0].type, None)
+    result = []
+    for first in range(0, len(wanted), lanes):
+        part = list(wanted[first : first + lanes])
+        spare = lanes - len(part)
+        register = None
+        for number in sorted({index // size for index in part if index is not None}):
+            here = [index % size if index is not None and index // size == number else size for index in part]
+            taken = builder.shuffle_vector(source[number], zero, _ints(here + here[-1:] * spare))
+            if register is not None:
+                blend = [lane + lanes * (index < size) for lane, index in enumerate(here + [size] * spare)]
+                taken = builder.shuffle_vector(register, taken, _ints(blend))
+            register = taken
+        result.append(register or ir.Constant(ir.VectorType(zero.type.element, lanes), None))
+    return result
+
+
+def head_sums(builder: ir.IRBuilder, block: Registers, heads: int, width: int, bits: int) -> Registers:
+    """Fold the upper part of each head onto its lower part until one number is left."""
+    while width > 1:
+        half = 1 << ((width - 1).bit_length() - 1)
+        lanes = lanes_for(heads * half, bits)
+        places = [(head * width, i) for head in range(heads) for i in range(half)]
+        low = pick(builder, block, [base + i for base, i in places], lanes)
+        high = pick(
+            builder, block, [base + half + i if half + i < width else None for base, i in places], lanes
+        )
+        block, width = [builder.fadd(a, b) for a, b in zip(low, high, strict=True)], half
+    return block
+
+
+def _pieces(
+    builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type, count: int, lanes: int
+) -> list[tuple[ir.Value, ir.Constant | None]]:
+    """Each register's address, with a mask if the block ends inside it."""
+    pieces = []
+    for first in range(0, count, lanes):
+        address = builder.bitcast(
+            builder.gep(pointer, [I32(first)]), ir.VectorType(element, lanes).as_pointer()
+        )
+        inside = [int(first + lane < count) for lane in range(lanes)]
+        pieces.append(
+            (address, None if all(inside) else ir.Constant(ir.VectorType(ir.IntType(1), lanes), inside))
+        )
+    return pieces
+
+
+def load(builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type, count: int, lanes: int) -> Registers:
+    kind, words = ir.VectorType(element, lanes), ir.VectorType(I32, lanes)
+    block = []
+    for address, mask in _pieces(builder, pointer, element, count, lanes):
+        if mask is None:
+            register = builder.load(address, align=1)
+        else:
+            name = f"llvm.masked.load.{_suffix(kind)}.p0"
+            register = _call(builder, name, kind, address, I32(1), mask, ir.Constant(kind, None))
+        if element == _BFLOAT16:
+            bits = builder.shl(builder.zext(register, words), _filled(words, 16))
+            register = builder.bitcast(bits, ir.VectorType(ir.FloatType(), lanes))
+        block.append(register)
+    return block
+
+
+def store(builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type, count: int, block: Registers) -> None:
+    lanes = block[0].type.count
+    for (address, mask), register in zip(
+        _pieces(builder, pointer, element, count, lanes), block, strict=True
+    ):
+        if element == _BFLOAT16:
+            register = _to_bfloat16(builder, register)
+        if mask is None:
+            builder.store(register, address, align=1)
+        else:
+            name = f"llvm.masked.store.{_suffix(register.type)}.p0"
+            _call(builder, name, ir.VoidType(), register, address, I32(1), mask)
+
+
+def _to_bfloat16(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """Round to the nearest, ties to even."""
+    words = ir.VectorType(I32, x.type.count)
+    bits = builder.bitcast(x, words)
+    odd = builder.and_(builder.lshr(bits, _filled(words, 16)), _filled(words, 1))
+    rounded = builder.lshr(builder.add(builder.add(bits, _filled(words, 0x7FFF)), odd), _filled(words, 16))
+    rounded = builder.select(builder.fcmp_unordered("uno", x, x), _filled(words, 0x7FC0), rounded)
+    return builder.trunc(rounded, ir.VectorType(_BFLOAT16, x.type.count))
+
+
+def prefetch(builder: ir.IRBuilder, pointer: ir.Value, size: int) -> None:
+    """Ask for the cache lines of `size` bytes."""
+    start = builder.bitcast(pointer, ir.IntType(8).as_pointer())
+    aligned = size % _CACHE_LINE == 0 or _CACHE_LINE % size == 0  # as torch aligns tensors to lines
+    for offset in [*range(0, size, _CACHE_LINE), *([] if aligned else [size - 1])]:
+        _call(
+            builder,
+            "llvm.prefetch.p0",
+            ir.VoidType(),
+            builder.gep(start, [I32(offset)]),
+            I32(0),
+            I32(3),
+            I32(1),
+        )
+
+
+def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """exp(x) for x up to 80, as 2^n * exp(r) with |r| <= ln(2) / 2. Results near underflow become 0."""
+    kind = x.type
+    bits, mantissa, degree, floor = (
+        (32, 23, 6, -80.0) if kind.element == ir.FloatType() else (64, 52, 13, -700.0)
+    )
+    words = ir.VectorType(ir.IntType(bits), kind.count)
+    magic = _filled(kind, 1.5 * 2**mantissa)  # adding it leaves round(.) in the low bits
+    shifted = fma(builder, x, _filled(kind, 1 / math.log(2)), magic)
+    n = builder.fsub(shifted, magic)
+    # ln(2) in two parts, the first short enough for its product with n to be exact
+    r = fma(builder, n, _filled(kind, -0.693359375), x)
+    r = fma(builder, n, _filled(kind, 2.121944400546905827679e-4), r)
+    series = _filled(kind, 1 / math.factorial(degree))
+    for power in reversed(range(degree)):
+        series = fma(builder, series, r, _filled(kind, 1 / math.factorial(power)))
+    exponent = builder.shl(builder.bitcast(shifted, words), _filled(words, mantissa))
+    scale = builder.bitcast(builder.add(exponent, builder.bitcast(_filled(kind, 1.0), words)), kind)
+    tiny = builder.fcmp_ordered("<", x, _filled(kind, floor))
+    return builder.select(tiny, _filled(kind, 0.0), builder.fmul(series, scale))
+
+
+def _mix(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    for shift, multiplier in zip((16, 15), dropout.MULTIPLIERS, strict=True):
+        x = builder.mul(builder.xor(x, builder.lshr(x, _filled(x.type, shift))), _filled(x.type, multiplier))
+    return builder.xor(x, builder.lshr(x, _filled(x.type, 16)))
+
+
+def survivors(
+    builder: ir.IRBuilder,
+    seed: ir.Value,
+    entry: ir.Value,
+    head: ir.Value,
+    threshold: ir.Value,
+    heads: int,
+    lanes: int,
+) -> Registers:
+    """The mask of `kernels.dropout` for one entry and `heads` heads from `head` on. Arguments are int64."""
+    high = builder.lshr(seed, seed.type(32))
+    base = builder.add(high, builder.mul(head, head.type(dropout.HEAD_STEP)))
+    key = _mix(builder, splat(builder, builder.trunc(builder.xor(entry, seed), I32), lanes))
+    key = builder.add(key, splat(builder, builder.trunc(base, I32), lanes))
+    least = splat(builder, builder.trunc(threshold, I32), lanes)
+    masks = []
+    for first in range(0, heads, lanes):
+        steps = _ints([(first + lane) * dropout.HEAD_STEP % 2**32 for lane in range(lanes)])
+        draws = builder.lshr(_mix(builder, builder.add(key, steps)), _filled(key.type, 8))
+        masks.append(builder.icmp_unsigned(">=", draws, least))
+    return masks

@@ -1,0 +1,199 @@
+"""The vector type that kernels compute with: a [heads, width] block whose shape is fixed at compile time.
+
+Arithmetic broadcasts as in NumPy, from scalars and from [heads, 1]. Nothing is reordered or contracted, so one
+expression gives the same bits in every kernel. Offsets count elements; a uint16 pointer holds bfloat16.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing import signature
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from sparsegnn.kernels.cpu import lanes
+
+
+class Vector(types.Type):
+    def __init__(self, real: Any, heads: int, width: int, is_mask: bool = False) -> None:
+        self.real, self.heads, self.width, self.is_mask = real, heads, width, is_mask
+        self.count = heads * width
+        self.lanes = lanes.lanes_for(self.count, real.bitwidth)
+        self.registers = -(-self.count // self.lanes)
+        super().__init__(f"{'mask' if is_mask else 'vector'}({real}, {heads}, {width})")
+
+
+@register_model(Vector)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        element = ir.IntType(1) if kind.is_mask else manager.lookup(kind.real).get_value_type()
+        super().__init__(manager, kind, ir.ArrayType(ir.VectorType(element, kind.lanes), kind.registers))
+
+
+def _registers(
+    context: Any, builder: ir.IRBuilder, value: ir.Value, kind: Any, shape: Vector
+) -> lanes.Registers:
+    """The registers of `value`, broadcast to `shape`."""
+    if not isinstance(kind, Vector):
+        return [
+            lanes.splat(builder, context.cast(builder, value, kind, shape.real), shape.lanes)
+        ] * shape.registers
+    registers = cgutils.unpack_tuple(builder, value, kind.registers)
+    if kind.count == shape.count:
+        return registers
+    if kind.count == 1:  # as a plain scalar, LLVM can broadcast it straight from memory
+        return [
+            lanes.splat(builder, builder.extract_element(registers[0], lanes.I32(0)), shape.lanes)
+        ] * shape.registers
+    return lanes.pick(builder, registers, [i // shape.width for i in range(shape.count)], shape.lanes)
+
+
+def _lanewise(
+    function: Callable[..., Any], arity: int, emit: Callable[..., ir.Value], is_mask: bool = False
+) -> None:
+    """Define `function` on vectors as `emit(builder, *registers)`."""
+
+    def result(*kinds: Any) -> Vector | None:
+        vectors = [kind for kind in kinds if isinstance(kind, Vector)]
+        if not vectors:
+            return None
+        widest = max(vectors, key=lambda kind: kind.count)
+        return Vector(widest.real, widest.heads, widest.width, is_mask)
+
+    typers = {1: lambda a: result(a), 2: lambda a, b: result(a, b), 3: lambda a, b, c: result(a, b, c)}
+    type_callable(function)(lambda context: typers[arity])
+
+    def lower(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        operands = [
+            _registers(context, builder, *pair, sig.return_type) for pair in zip(args, sig.args, strict=True)
+        ]
+        return cgutils.pack_array(builder, [emit(builder, *parts) for parts in zip(*operands, strict=True)])
+
+    for first in range(arity):  # the position of the first vector
+        lower_builtin(function, *[types.Number] * first, Vector, *[types.Any] * (arity - first - 1))(lower)
+
+
+def fma(a: Any, b: Any, c: Any) -> Any:
+    """a * b + c."""
+
+
+def where(mask: Any, a: Any, b: Any) -> Any:
+    """a where the mask holds, else b."""
+
+
+def exp(x: Any) -> Any:
+    """For x up to 80."""
+
+
+_lanewise(operator.add, 2, ir.IRBuilder.fadd)
+_lanewise(operator.sub, 2, ir.IRBuilder.fsub)
+_lanewise(operator.mul, 2, ir.IRBuilder.fmul)
+_lanewise(operator.truediv, 2, ir.IRBuilder.fdiv)
+_lanewise(operator.neg, 1, ir.IRBuilder.fneg)
+_lanewise(operator.gt, 2, lambda builder, a, b: builder.fcmp_ordered(">", a, b), is_mask=True)
+_lanewise(operator.eq, 2, lambda builder, a, b: builder.fcmp_ordered("==", a, b), is_mask=True)
+_lanewise(operator.ne, 2, lambda builder, a, b: builder.fcmp_unordered("!=", a, b), is_mask=True)
+_lanewise(operator.or_, 2, ir.IRBuilder.or_, is_mask=True)
+_lanewise(fma, 3, lanes.fma)
+_lanewise(where, 3, ir.IRBuilder.select)
+_lanewise(exp, 1, lanes.exp)
+
+
+def _place(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> tuple[ir.Value, ir.Type]:
+    """The address and element type of (pointer, offset, ...)."""
+    offset = context.cast(builder, args[1], sig.args[1], types.int64)
+    return builder.gep(args[0], [offset]), context.get_data_type(sig.args[0].dtype)
+
+
+@intrinsic(prefer_literal=True)
+def zeros(typing: Any, pointer: Any, heads: Any, width: Any) -> Any:
+    """A block of zeros in the dtype in which `pointer`'s elements are summed."""
+    real = types.float64 if pointer.dtype == types.float64 else types.float32
+    kind = Vector(real, heads.literal_value, width.literal_value)
+    return signature(kind, pointer, heads, width), lambda context, *_: context.get_constant_null(kind)
+
+
+def _emit_load(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+    like = sig.return_type
+    return cgutils.pack_array(
+        builder, lanes.load(builder, *_place(context, builder, sig, args), like.count, like.lanes)
+    )
+
+
+@intrinsic
+def load(typing: Any, pointer: Any, offset: Any, like: Vector) -> Any:
+    return signature(like, pointer, offset, like), _emit_load
+
+
+@intrinsic
+def load_or(typing: Any, pointer: Any, offset: Any, like: Vector, default: Vector) -> Any:
+    """`load`, or with None for a pointer, `default`."""
+    if pointer == types.none:
+        return signature(default, pointer, offset, like, default), lambda context, builder, sig, args: args[3]
+    return signature(like, pointer, offset, like, default), _emit_load
+
+
+@intrinsic
+def store(typing: Any, pointer: Any, offset: Any, block: Vector) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
+        registers = _registers(context, builder, args[2], block, block)
+        lanes.store(builder, *_place(context, builder, sig, args), block.count, registers)
+
+    return signature(types.void, pointer, offset, block), emit
+
+
+@intrinsic
+def prefetch(typing: Any, pointer: Any, offset: Any, like: Vector) -> Any:
+    """Start fetching what `load` with the same arguments reads. With None for a pointer, do nothing."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
+        if pointer != types.none:
+            size = like.count * pointer.dtype.bitwidth // 8
+            lanes.prefetch(builder, _place(context, builder, sig, args)[0], size)
+
+    return signature(types.void, pointer, offset, like), emit
+
+
+@intrinsic
+def head_sums(typing: Any, block: Vector) -> Any:
+    """Sum over the width: [heads, 1]."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        registers = _registers(context, builder, args[0], block, block)
+        sums = lanes.head_sums(builder, registers, block.heads, block.width, block.real.bitwidth)
+        return cgutils.pack_array(builder, sums)
+
+    return signature(Vector(block.real, block.heads, 1), block), emit
+
+
+@intrinsic
+def survivors(typing: Any, seed: Any, entry: Any, head: Any, threshold: Any, like: Vector) -> Any:
+    """Which heads of `entry`, from `head` on, dropout keeps."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        return cgutils.pack_array(builder, lanes.survivors(builder, *args[:4], like.count, like.lanes))
+
+    return signature(Vector(like.real, like.heads, like.width, True), *[types.int64] * 4, like), emit
+
+
+@intrinsic
+def entry_at(typing: Any, order: Any, position: Any) -> Any:
+    """The entry at a CSR position: `order[position]`, or with no order the position itself."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        if order == types.none:
+            return args[1]
+        return builder.sext(builder.load(builder.gep(args[0], [args[1]])), args[1].type)
+
+    return signature(types.int64, order, types.int64), emit
+
+
+@intrinsic
+def real(typing: Any, word: Any) -> Any:
+    """The float that a launch passed as 64 bits."""
+    return signature(types.float64, types.int64), lambda _, builder, sig, args: builder.bitcast(
+        args[0], ir.DoubleType()
+    )
