@@ -1,0 +1,135 @@
+# ruff: noqa: ANN001, ANN202
+# mypy: allow-untyped-defs
+"""Reductions over each row's entries: SpMM, its maxima and minima, and their derivatives."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparsegnn.kernels.backend import sum_dtype
+from sparsegnn.kernels.cuda.blocks import (
+    FEATURE,
+    STEP,
+    advance,
+    deliver,
+    features,
+    fetch,
+    gate,
+    heads,
+    leaky,
+    per_head,
+    read,
+    segment,
+    write,
+)
+from sparsegnn.kernels.cuda.tiles import dense, launch, tile_for
+from sparsegnn.kernels.cuda.work import Work
+
+
+@triton.jit
+def _reduce_rows(
+    segments, indices, order, out, parts, dots,
+    values, x, row_scale, col_scale, addend, own, other, gate_values, slope: tl.float64,
+    MODE: tl.constexpr, ADDEND_ROWS: tl.constexpr, T: tl.constexpr,
+):  # fmt: skip
+    row, start, length, slot = segment(segments, T)
+    h, f = heads(T), features(T)
+    dtype: tl.constexpr = (x if x is not None else own).dtype.element_ty
+    wide: tl.constexpr = tl.float64 if dtype == tl.float64 else tl.float32
+    extreme: tl.constexpr = MODE == "max" or MODE == "min"
+    sign: tl.constexpr = -1 if MODE == "min" else 1
+    if own is not None:
+        mine = read(own, row, row >= 0, h, f, T.heads, T.width)
+    if row_scale is not None:
+        scale = fetch(row_scale + row, row >= 0, T)
+
+    result = tl.full((T.width_block, T.head_block, T.lanes, 1), -float("inf") if extreme else 0, wide)
+    done, longest = 0, tl.max(length)
+    while done < longest:
+        col, entry, live = advance(indices, order, start, length, done, T)
+        done += T.steps
+        terms = read(x, col, live, h, f, T.heads, T.width) if x is not None else live.to(wide)
+        if col_scale is not None:
+            terms *= fetch(col_scale + col, live, T)
+        if values is not None:
+            coefficient = per_head(values, entry, live, h, T)
+        if dots is not None:
+            dot = tl.sum(mine * terms, FEATURE, keep_dims=True)
+            if row_scale is not None:
+                dot *= scale
+            write(dots, entry, live, h, 0, T.heads, 1, dot)
+        if values is not None:
+            terms *= coefficient
+        if other is not None:
+            theirs = read(other, col, live, h, f, T.heads, T.width)
+            if MODE == "slopes":
+                terms = leaky(mine + theirs, terms, tl.full((), slope, wide))
+            else:
+                terms = tl.where(
+                    gate(gate_values, entry, live, h, mine, theirs, MODE == "flipped", T), terms, 0
+                )
+        if extreme:
+            nans = tl.sum(tl.where(terms != terms, terms, 0), STEP, keep_dims=True)  # tl.max skips them
+            best = tl.max(tl.where(live, sign * terms, -float("inf")), STEP, keep_dims=True) + nans
+            result = tl.where((best > result) | (best != best), best, result)
+        else:
+            result += tl.sum(terms, STEP, keep_dims=True)
+
+    if out is not None:
+        if extreme:
+            result = tl.where(length > 0, sign * result, 0)
+        if row_scale is not None:
+            result *= scale
+        if addend is not None:
+            result += read(addend, row * ADDEND_ROWS, (row >= 0) & (slot < 0), h, f, T.heads, T.width)
+        deliver(out, parts, row, slot, h, f, T.heads, T.width, result)
+
+
+def reduce_rows(
+    work: Work,
+    out: Tensor | None,
+    values: Tensor | None,
+    x: Tensor | None,
+    *,
+    mode: str = "sum",
+    row_scale: Tensor | None = None,
+    col_scale: Tensor | None = None,
+    addend: Tensor | None = None,
+    own: Tensor | None = None,
+    other: Tensor | None = None,
+    gate_values: Tensor | None = None,
+    slope: float = 0.0,
+    dots: Tensor | None = None,
+) -> None:
+    """Fill `out` by reducing the terms coefficient[e] * x[j] within each row. Without `x` it stands for ones.
+
+    `mode` is "sum", "max" or "min", or a sum that first compares own[i] with other[j]: "gated" and "flipped"
+    keep the open terms, and "slopes" multiplies by leaky_relu'(own[i] + other[j]).
+    `dots` receives the SDDMM of `own` and `x` from the same reads; `out` may then be None.
+    """
+    like = x if x is not None else own
+    assert like is not None
+    if out is not None and not out.numel():
+        return
+    head_count = like.shape[1] if like.dim() == 3 else 1
+    kind = "product" if work.indices is not None else "merge"
+    tile = tile_for(kind, head_count, like.shape[-1], like.element_size(), dots is not None)
+    parts = None if out is None else parts_for(work, out)
+    launch(
+        _reduce_rows, tile, work.count, work.segments, work.indices, work.order, out, parts, dots,
+        dense(values), dense(x), dense(row_scale), dense(col_scale), dense(addend),
+        dense(own), dense(other), dense(gate_values), slope,
+        mode, int(addend is not None and addend.dim() == like.dim()),
+    )  # fmt: skip
+    if work.hubs is not None and out is not None:
+        reduce_rows(
+            work.hubs, out, None, parts, mode=mode if mode in ("max", "min") else "sum", addend=addend
+        )
+
+
+def parts_for(work: Work, out: Tensor) -> Tensor | None:
+    """Room for the partial results of hubs."""
+    if work.indices is None:
+        return None
+    return torch.empty((work.slots, *out.shape[1:]), dtype=sum_dtype(out.dtype), device=out.device)

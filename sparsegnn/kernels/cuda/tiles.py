@@ -1,0 +1,80 @@
+"""Launch settings. They depend on shapes alone, never on timing, so every run adds in the same order."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from sparsegnn.kernels.cuda.work import MAX_LANES
+
+WIDEST_HEAD = 1024  # that a program can hold whole
+_ROW_BLOCK = 256  # numbers of one row in a program, unless it must hold a wider head
+
+# Warps, entries loaded at once by a lane, and 16-byte vectors of a row per thread.
+PTX = True
+SETTINGS = {
+    "product": (4, 4, 1),
+    "entries": (4, 1, 2),
+    "merge": (4, 8, 1),
+    "attention": (4, 4, 1),
+    "gradient": (4, 2, 1),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """The block [width_block, head_block, lanes, steps] that a program works on, for rows of [heads, width].
+
+    A row takes `count` programs, `across` of them for each block of heads. Attention scores its entries
+    from rows of [heads, keys].
+    """
+
+    heads: int
+    width: int
+    keys: int
+    steps: int
+    lanes: int
+    head_block: int
+    width_block: int
+    key_block: int
+    across: int
+    count: int
+    warps: int
+    ptx: bool
+
+
+@cache
+def tile_for(kind: str, heads: int, width: int, itemsize: int, whole: bool = False, keys: int = 1) -> Tile:
+    """With `whole`, one program sees all features of a head."""
+    warps, steps, vectors = SETTINGS[kind]
+    width_block, key_block = triton.next_power_of_2(width), triton.next_power_of_2(keys)
+    if not whole:
+        width_block = min(width_block, _ROW_BLOCK)
+    widest = max(width_block, key_block)
+    head_block = min(triton.next_power_of_2(heads), max(_ROW_BLOCK // widest, 1))
+    contiguous = heads if widest == 1 else max(width, keys)
+    vector = min(contiguous & -contiguous, 16 // itemsize)  # as many numbers as one aligned load can take
+    lanes = min(max(32 * warps * vector * vectors // (head_block * widest), 1), MAX_LANES)
+    across = 1 if kind == "entries" else triton.cdiv(width, width_block)
+    count = across * triton.cdiv(heads, head_block)
+    return Tile(
+        heads, width, keys, steps, lanes, head_block, width_block, key_block, across, count, warps, PTX
+    )
+
+
+def launch(kernel: Any, tile: Tile, items: int, first: Tensor, *args: Any) -> None:
+    """Give each of `items` a lane of `kernel(first, *args, tile)`, on the current stream of `first`'s device."""
+    if not items:
+        return
+    device = first.get_device()
+    if device >= 0 and device != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return launch(kernel, tile, items, first, *args)
+    kernel[(-(-items // tile.lanes) * tile.count,)](first, *args, tile, num_warps=tile.warps)
+
+
+def dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()

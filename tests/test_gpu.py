@@ -1,0 +1,186 @@
+"""What only a real GPU can show: streams, graphs, synchronisation, repeatability and size."""
+
+import pytest
+import torch
+from oracles import random_pattern
+
+import sparsegnn
+from sparsegnn import Pattern, ops
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+OPERATORS = {
+    "sum": lambda p, x, w: ops.spmm(p, w, x),
+    "mean": lambda p, x, w: ops.spmm(p, w[:, 0], x, "mean"),
+    "max": lambda p, x, w: ops.spmm(p, w, x, "max"),
+    "sddmm": lambda p, x, w: ops.sddmm(p, x, x.flip(1)) * w,
+    "softmax": lambda p, x, w: ops.edge_softmax(p, ops.gatv2_scores(p, x, x.flip(1), x[0]) + w),
+    "dot": lambda p, x, w: ops.dot_attention(p, x, x.flip(1), x, edge_bias=w),
+    "gat": lambda p, x, w: ops.gat_attention(p, x[..., 0], x[..., 1], x, edge_bias=w),
+    "gatv2": lambda p, x, w: ops.gatv2_attention(p, x, x.flip(1), x[0], edge_bias=w),
+}
+each_operator = pytest.mark.parametrize("name", OPERATORS)
+
+
+def problem(nodes=3000, nnz=200_000, device="cuda", dtype=torch.float32):
+    x, w = (torch.randn(shape, device=device, dtype=dtype) for shape in ((nodes, 8, 8), (nnz, 8)))
+    return random_pattern(nodes, nodes, nnz, device), x, w
+
+
+def fresh(pattern):
+    """The same entries with nothing derived from them yet."""
+    return Pattern(pattern.row, pattern.col, pattern.shape)
+
+
+def step(name, pattern, *inputs):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    out = OPERATORS[name](pattern, *leaves)
+    return out.detach(), *torch.autograd.grad(out, leaves, out.detach().cos())
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
+
+
+def require_memory(gibibytes):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gibibytes << 30:
+        pytest.skip(f"needs {gibibytes} GiB of free GPU memory")
+
+
+@each_operator
+def test_a_skewed_graph_matches_the_reference(name):
+    pattern, x, w = problem(50_000, 2_000_000, dtype=torch.float64)
+    ours = step(name, pattern, x, w)
+    with sparsegnn.use_backend("reference"):
+        torch.testing.assert_close(ours, step(name, pattern, x, w), rtol=1e-9, atol=1e-8)
+
+
+@each_operator
+def test_runs_give_the_same_bits(name):
+    pattern, x, w = problem()
+    first = step(name, pattern, x, w)
+    for _ in range(5):
+        assert_same(step(name, fresh(pattern), x, w), first)
+
+
+@each_operator
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_nothing_synchronises_even_on_first_use(name):
+    pattern, x, w = problem()
+    expected, pattern = step(name, pattern, x, w), fresh(pattern)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = step(name, pattern, x, w)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(actual, expected)
+
+
+@each_operator
+@pytest.mark.parametrize("used", [True, False], ids=["used", "first_use"])
+def test_a_step_replays_from_a_cuda_graph(name, used):
+    pattern, x, w = problem()
+    before = step(name, pattern, x, w)
+    captured, graph = pattern if used else fresh(pattern), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(name, captured, x, w)
+    assert_same(
+        step(name, captured, x, w), before
+    )  # capture computed nothing, so it must have cached nothing
+    x.normal_()
+    graph.replay()
+    assert_same(results, step(name, pattern, x, w))
+
+
+def test_each_replay_draws_new_dropout():
+    pattern, x, _ = problem()
+    graph = torch.cuda.CUDAGraph()
+    ops.dot_attention(pattern, x, x, x, dropout=0.5)
+    with torch.cuda.graph(graph):
+        out = ops.dot_attention(pattern, x, x, x, dropout=0.5)
+
+    def replay():
+        graph.replay()
+        return out.clone()
+
+    torch.manual_seed(1)
+    first, second = replay(), replay()
+    torch.manual_seed(1)
+    assert torch.equal(replay(), first) and not torch.equal(second, first)
+
+
+@pytest.mark.parametrize("name", ["mean", "gat"])
+def test_two_streams_share_a_new_pattern(name):
+    pattern, x, w = problem()
+    expected, pattern = step(name, pattern, 2 * x, w), fresh(pattern)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(
+            500_000_000
+        )  # this stream sorts the pattern, long after the other could have started
+        slow = step(name, pattern, 2 * x, w)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        quick = step(name, pattern, 2 * x, w)
+    torch.cuda.synchronize()
+    assert_same(slow, expected)
+    assert_same(quick, expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_another_device_than_the_current_one():
+    pattern, x, w = problem()
+    assert_same(step("gat", pattern.to(1), x.to(1), w.to(1)), step("gat", pattern, x, w))
+
+
+@pytest.mark.parametrize("kind", ["dot", "gat", "gatv2"])
+def test_attention_needs_less_memory_than_one_number_for_each_entry_and_head(kind):
+    pattern, x, _ = problem(2000, 8_000_000)
+    x.requires_grad_()
+    operands = {"dot": (x, x, x), "gat": (x[..., 0], x[..., 1], x), "gatv2": (x, x, x[0])}[kind]
+    for _ in range(2):  # the first round sorts the pattern
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        getattr(ops, f"{kind}_attention")(pattern, *operands, dropout=0.5).sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < pattern.nnz * 8
+
+
+def test_feature_offsets_past_two_to_the_31():
+    require_memory(40)
+    small, x, w = problem(40, 3000, dtype=torch.float16)
+    nodes = 2**31 // 64 + 1000
+    large = Pattern(small.row + nodes - 40, small.col + nodes - 40, (nodes, nodes))
+    padded = x.new_zeros(nodes, 8, 8)
+    padded[-40:] = x
+    calls = [
+        lambda p, x: ops.spmm(p, w.detach().requires_grad_(), x),
+        lambda p, x: ops.sddmm(p, x, x),
+        lambda p, x: ops.gatv2_scores(p, x, x, w[:8]),
+        lambda p, x: ops.gatv2_attention(p, x, x, w[:8]),
+    ]
+    for call in calls:
+        results = []
+        for pattern, leaf in (small, x.requires_grad_()), (large, padded.requires_grad_()):
+            out = call(pattern, leaf)
+            results.append(
+                [out[-40:].clone().detach(), torch.autograd.grad(out, leaf, out.detach())[0][-40:].clone()]
+            )
+            del out
+        assert_same(*results)
+
+
+def test_entry_offsets_past_two_to_the_31():
+    require_memory(30)
+    nodes, heads = 1024, 128
+    nnz = 2**31 // heads + nodes
+    index = torch.arange(nnz, device="cuda")
+    pattern = Pattern(index // nodes % nodes, index % nodes, (nodes, nodes))
+    a, b = torch.randn(2, nodes, heads, 1, device="cuda")
+    scores = ops.sddmm(pattern, a, b)
+    torch.testing.assert_close(scores[-nodes:], (a[0] * b)[..., 0])  # the last entries are in row 0
+    scores[:-nodes] = -torch.inf
+    weights = ops.edge_softmax(pattern, scores)
+    torch.testing.assert_close(weights[-nodes:], scores[-nodes:].softmax(0))
+    expected = (weights[-nodes:, :, None] * b).sum(0)
+    torch.testing.assert_close(ops.spmm(pattern, weights, b)[0], expected)
+    torch.testing.assert_close(ops.dot_attention(pattern, 0 * a, b, b, edge_bias=scores)[0], expected)

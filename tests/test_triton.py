@@ -1,0 +1,88 @@
+"""The Triton backend's own parts. The operator suite checks its numbers, in the interpreter if there is no GPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from oracles import random_pattern
+
+from sparsegnn import Pattern
+from sparsegnn.kernels import reference
+
+pytest.importorskip("triton")
+
+from sparsegnn.kernels.cuda.work import MAX_LANES, SHORTEST_CUT, work_of
+
+triton_only = pytest.mark.parametrize("backend", ["triton"], indirect=True)
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        [0, 0, 0],
+        [SHORTEST_CUT] * 9,
+        [SHORTEST_CUT + 1] * 300,
+        [0, 200_000, 1, 0],
+        list(range(400)),
+        [3] * 10_000 + [500],
+    ],
+    ids=["empty", "no_hubs", "most_hubs", "star", "every_length", "many_windows"],
+)
+def test_work_lists_cover_each_row_once(lengths):
+    row = torch.repeat_interleave(torch.tensor(lengths))
+    structure = Pattern(row, torch.zeros_like(row), (len(lengths), 1)).structure
+    work, indptr = work_of(structure), structure.csr.indptr.tolist()
+    assert len(work.segments) % MAX_LANES == 0 and (work.segments[work.count :, 0] == -1).all()
+
+    reached, slots = dict(enumerate(indptr[:-1])), {}
+    for row, start, length, slot in sorted(work.segments.tolist()):
+        if row < 0:
+            assert (length, slot) == (0, -1)
+            continue
+        assert start == reached[row] and length <= max(SHORTEST_CUT, lengths[row] ** 0.5)
+        reached[row] += length
+        slots.setdefault(row, []).append(slot)
+    assert list(reached.values()) == indptr[1:] and len(slots) == len(lengths)
+
+    hubs = [] if work.hubs is None else work.hubs.segments[: work.hubs.count].tolist()
+    merged = {row: list(range(first, first + count)) for row, first, count, _ in hubs if row >= 0}
+    assert merged == {row: used for row, used in slots.items() if used != [-1]}
+    used = [slot for run in merged.values() for slot in run]
+    assert used == list(range(len(used))) and len(used) <= work.slots
+
+
+@triton_only
+@pytest.mark.parametrize("addend", [(3, 5), (6, 3, 5)], ids=["bias", "whole"])
+def test_scales_and_addend_count_once_in_a_hub(backend, addend):
+    from sparsegnn.kernels.cuda import BACKEND
+
+    entries = random_pattern(6, 5, 300, backend.device).structure
+    values, x, grad, row_scale, col_scale, addend = (
+        torch.randn(shape, dtype=torch.float64, device=backend.device)
+        for shape in [(300, 3), (5, 3, 5), (6, 3, 5), (6,), (5,), addend]
+    )
+    for kernel, operands in [
+        ("spmm", (values, x, row_scale, col_scale, addend)),
+        ("sddmm", (grad, x, row_scale, col_scale)),
+        ("spmm_backward", (values, x, grad, row_scale, col_scale)),
+    ]:
+        ours, theirs = (
+            getattr(source, kernel)(entries, *operands) for source in (BACKEND, reference.BACKEND)
+        )
+        torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_triton_kernels_compile(capability):
+    script = Path(__file__).with_name("compile_triton.py")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(script.parent.parent)}
+    done = subprocess.run(
+        [sys.executable, script, str(capability)], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert set(done.stdout.split()) == {
+        "_reduce_rows", "_reduce_pairs", "_normalize", "_attend", "_by_rows", "_by_columns",
+    }  # fmt: skip
