@@ -54,6 +54,10 @@ class Backend(ABC):
         bounds = torch.arange(entries.shape[0] + 1, dtype=torch.int32, device=rows.device)
         return Csr(torch.searchsorted(rows, bounds, out_int32=True), entries.col[order], order.int())
 
+    def row_counts(self, entries: Entries) -> Tensor:
+        """The number of entries in each row: [N], int32."""
+        return entries.csr.indptr.diff()
+
     # Products. With scales, entry e = (i, j) has the coefficient row_scale[i] * values[e] * col_scale[j].
 
     @abstractmethod

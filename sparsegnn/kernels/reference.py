@@ -45,7 +45,7 @@ class Reference(Backend):
 
     def _runs(self, entries: Entries, like: Tensor) -> Iterator[slice]:
         if self.chunk is None:
-            yield slice(0, entries.nnz)
+            yield slice(None)
             return
         # Each run copies the N rows of the result, so shorter runs than N would cost more than O(E).
         step = max(self.chunk // max(math.prod(like.shape[1:]), 1), entries.shape[0], 1)
@@ -64,6 +64,11 @@ class Reference(Backend):
         return torch.cat(
             [terms(run).sum(-1, dtype=sum_dtype(like.dtype)) for run in self._runs(entries, like)]
         )
+
+    def row_counts(self, entries: Entries) -> Tensor:
+        row = entries.row.long()
+        counts = torch.zeros(entries.shape[0], dtype=torch.int32, device=row.device)
+        return counts.index_add(0, row, torch.ones_like(row, dtype=torch.int32))
 
     def spmm(
         self,
@@ -101,8 +106,7 @@ class Reference(Backend):
             terms = _times(_gather(x, entries.col[run]), values, run)
             index = entries.row[run].long().reshape(terms.shape[:1] + ones).expand(terms.shape)
             out = out.scatter_reduce(0, index, terms, "amax" if largest else "amin")
-        filled = torch.zeros(rows, dtype=torch.bool, device=x.device).index_fill(0, entries.row.long(), True)
-        return torch.where(filled.reshape((rows, *ones)), out, 0)
+        return torch.where(self.row_counts(entries).reshape((rows, *ones)) > 0, out, 0)
 
     def gated_spmm(
         self,

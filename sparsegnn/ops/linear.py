@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsegnn.kernels import sum_dtype
 from sparsegnn.ops.checks import device_of
 from sparsegnn.ops.routing import Operator
-from sparsegnn.pattern import AnyStructure, Structure
+from sparsegnn.pattern import AnyStructure
 
 Needs = Sequence[bool]
 Maybe = Tensor | None
@@ -86,6 +86,11 @@ _SPMM_BACKWARD = Operator(
     "Tensor values, Tensor x, Tensor grad, Tensor? row_scale, Tensor? col_scale) -> (Tensor, Tensor)",
     fake=lambda structure, values, x, *_: (like_entries(structure, x), x.new_empty(x.shape)),
 )
+_ROW_COUNTS = Operator(
+    "row_counts",
+    ") -> Tensor",
+    fake=lambda structure: structure.base_row.new_empty(structure.shape[0], dtype=torch.int32),
+)
 
 
 def sum_rows(structure: AnyStructure, data: Tensor) -> Tensor:
@@ -100,8 +105,8 @@ def spread_rows(structure: AnyStructure, data: Tensor) -> Tensor:
 
 def row_sums(structure: AnyStructure, values: Maybe, dtype: torch.dtype) -> Tensor:
     """The sum of each row's values [E], or its number of entries: [N]."""
-    if values is None and isinstance(structure, Structure):
-        return structure.counts().to(dtype)
+    if values is None:
+        return _ROW_COUNTS(structure).to(dtype)
     ones = torch.ones(structure.shape[1], 1, dtype=dtype, device=device_of(structure))
     return SPMM(structure, values, ones, None, None, None).squeeze(1)
 

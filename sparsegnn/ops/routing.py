@@ -16,8 +16,8 @@ from sparsegnn.kernels.reference import DIFFERENTIABLE
 from sparsegnn.pattern import AnyStructure, Traced, resolve, transformed
 from sparsegnn.pattern.modes import is_batched_gradient
 
-_HANDLE = "Tensor row, Tensor col, SymInt rows, SymInt cols, str steps, str backend"
-_HANDLE_SIZE = 6
+_HANDLE = "Tensor row, Tensor col, SymInt rows, SymInt cols, str steps, SymInt kept, str backend"
+_HANDLE_SIZE = 7
 
 
 class Operator:
@@ -42,14 +42,16 @@ class Operator:
         self.backward = backward
         self.function = type(f"sparsegnn_{name}", (_Function,), {})
 
-        def run(row: Tensor, col: Tensor, rows: int, cols: int, steps: str, backend: str, *args: Any) -> Any:
+        def run(
+            row: Tensor, col: Tensor, rows: int, cols: int, steps: str, kept: int, backend: str, *args: Any
+        ) -> Any:
             kernel = getattr(backend_named(backend, row.device), name)
             return kernel(resolve(row, col, rows, cols, steps), *args)
 
         op = torch.library.custom_op(
-            f"sparsegnn::{name}", run, mutates_args=(), schema=f"({_HANDLE}, {schema}"
+            f"sparsegnn::{name}", run, mutates_args=(), schema=f"({_HANDLE}, {schema}".replace(", )", ")")
         )
-        op.register_fake(lambda *args: fake(Traced(*args[:5]), *args[_HANDLE_SIZE:]))
+        op.register_fake(lambda *args: fake(Traced(*args[:6]), *args[_HANDLE_SIZE:]))
         if backward is not None:
             op.register_autograd(self._library_backward, setup_context=self._library_setup)
         self.library_op = getattr(torch.ops.sparsegnn, name).default
@@ -59,8 +61,7 @@ class Operator:
         if transformed() or backend == DIFFERENTIABLE.name:
             return getattr(DIFFERENTIABLE, self.name)(structure, *args)
         if isinstance(structure, Traced):
-            s = structure
-            return self.library_op(s.base_row, s.base_col, s.rows, s.cols, s.steps, backend, *args)
+            return self.library_op(*structure.fields, backend, *args)
         if torch.is_grad_enabled():
             for arg in args:
                 if isinstance(arg, Tensor) and arg.requires_grad:
@@ -91,9 +92,9 @@ class Operator:
 
     def _library_backward(self, ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
         row, col, *kept = _kept(ctx)
-        rows, cols, steps, backend = ctx.handle
+        *fields, backend = ctx.handle
         needs = ctx.needs_input_grad[_HANDLE_SIZE:]
-        grads = self.differentiate(backend, Traced(row, col, rows, cols, steps), needs, grad, kept)
+        grads = self.differentiate(backend, Traced(row, col, *fields), needs, grad, kept)
         return (None,) * _HANDLE_SIZE + grads
 
 

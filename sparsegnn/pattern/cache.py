@@ -1,5 +1,7 @@
 """From index tensors to their structure: checked once, and never stale."""
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import NoReturn
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
@@ -14,11 +16,18 @@ from sparsegnn.pattern.structure import Memo, Structure, check_size
 _PER_STORAGE = 8
 
 # A hit here proves nothing, since NumPy, DLPack and `.data` write without a trace: it is compared in full.
-_seen: WeakKeyDictionary[torch.UntypedStorage, dict[tuple[int, ...], Structure]] = WeakKeyDictionary()
+_seen: WeakKeyDictionary[object, dict[tuple[int, ...], Structure]] = WeakKeyDictionary()
 # Private copies, by address. A memo lives no longer than its copy, so a hit here needs no comparison.
 _private: WeakValueDictionary[tuple[object, ...], Memo] = WeakValueDictionary()
 # Module buffers, with the state in which each was last compared.
 _owned: WeakKeyDictionary[torch.UntypedStorage, tuple[object, ref[Tensor], Structure]] = WeakKeyDictionary()
+
+_STEPS: dict[str, Callable[[Structure], Structure]] = {
+    "T": attrgetter("T"),
+    "I": attrgetter("incidence"),
+    "L": Structure.with_loops,
+    "D": Structure.without_loops,
+}
 
 
 def _private_key(row: Tensor, col: Tensor, shape: tuple[int, int]) -> tuple[object, ...]:
@@ -45,12 +54,15 @@ def _refuse(row: Tensor, col: Tensor, shape: tuple[int, int]) -> NoReturn:
     raise RuntimeError("the indices changed while they were being read")
 
 
-def cached(row: Tensor, col: Tensor, shape: tuple[int, int]) -> Structure:
-    """The structure of these indices, built once for as long as their memory lives and holds the same numbers."""
+def cached(row: Tensor, col: Tensor, shape: tuple[int, int], owner: object = None) -> Structure:
+    """The structure of these indices, built once for as long as their memory lives and holds the same numbers.
+
+    `owner` stands in for the memory when it hands out new tensors on every request.
+    """
     row, col = unwrapped(row), unwrapped(col)
     flip = row.data_ptr() < col.data_ptr()  # both directions of a graph share one entry
     first, second, size = (col, row, (shape[1], shape[0])) if flip else (row, col, shape)
-    recent = _seen.setdefault(first.untyped_storage(), {})
+    recent = _seen.setdefault(first.untyped_storage() if owner is None else owner, {})
     key = (first.data_ptr(), second.data_ptr(), first.shape[0], *size)
     known = recent.pop(key, None)
     if known is not None and lasting(lambda: backend_for(row.device).same_indices(known, first, second)):
@@ -83,7 +95,5 @@ def resolve(row: Tensor, col: Tensor, rows: int, cols: int, steps: str) -> Struc
     else:
         structure = cached(row, col, (rows, cols))
     for step in steps:
-        structure = (
-            structure.T if step == "T" else structure.with_loops() if step == "L" else structure.incidence
-        )
+        structure = _STEPS[step](structure)
     return structure

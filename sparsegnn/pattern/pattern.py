@@ -1,15 +1,16 @@
 """The public face of a structure."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
-from sparsegnn.pattern.cache import cached, checked
-from sparsegnn.pattern.modes import tracing
-from sparsegnn.pattern.traced import AnyStructure, Traced
+from sparsegnn.pattern.cache import cached, checked, resolve
+from sparsegnn.pattern.modes import is_batched, tracing, transformed, unwrapped
+from sparsegnn.pattern.traced import AnyStructure, Traced, checked_rows
 
 
 class Pattern:
@@ -58,12 +59,12 @@ class Pattern:
     @property
     def row(self) -> Tensor:
         """A copy of the row indices, [E], int64."""
-        return self.structure.row.to(torch.int64, copy=True)
+        return checked_rows(structure_of(self))
 
     @property
     def col(self) -> Tensor:
         """A copy of the column indices, [E], int64."""
-        return self.structure.col.to(torch.int64, copy=True)
+        return self.T.row
 
     @property
     def T(self) -> "Pattern":
@@ -91,8 +92,10 @@ def structure_of(pattern: Pattern) -> AnyStructure:
     if not isinstance(pattern, Pattern):
         raise TypeError(f"expected a Pattern, got {type(pattern).__name__}; see Pattern.from_edge_index")
     structure = pattern.structure
-    if tracing() and not isinstance(structure, Traced):
-        return Traced(structure.row, structure.col, *structure.shape)
+    if not isinstance(structure, Traced):
+        return Traced(structure.row, structure.col, *structure.shape) if tracing() else structure
+    if not (tracing() or transformed()):  # it has left the program that made it
+        pattern.structure = structure = resolve(*structure.fields)
     return structure
 
 
@@ -137,3 +140,48 @@ def check_shape(shape: Sequence[int]) -> tuple[int, int]:
     if tracing():  # sizes may be symbolic
         return shape[0], shape[1]
     return operator.index(shape[0]), operator.index(shape[1])
+
+
+def register_tree(kind: type, flatten: Callable[[Any], Any], unflatten: Callable[..., Any]) -> None:
+    """Let `torch.export` and `torch.func` look inside a type. `flatten` gives named parts and a JSON context."""
+
+    def plain(node: Any) -> tuple[list[Any], Any]:
+        parts, context = flatten(node)
+        return list(parts.values()), context
+
+    def with_keys(node: Any) -> tuple[list[Any], Any]:
+        parts, context = flatten(node)
+        return [(_pytree.GetAttrKey(name), part) for name, part in parts.items()], context
+
+    _pytree.register_pytree_node(
+        kind,
+        plain,
+        unflatten,
+        serialized_type_name=f"sparsegnn.{kind.__name__}",
+        flatten_with_keys_fn=with_keys,
+    )
+
+
+def _flatten(pattern: Pattern) -> tuple[dict[str, Any], None]:
+    if not hasattr(pattern, "structure"):
+        return vars(pattern), None
+    row, col = pattern.structure.row, pattern.structure.col
+    # The shape travels as that of an empty tensor, so that an exported program can leave it dynamic.
+    return {"_row": row, "_col": col, "_size": row.new_empty((*pattern.shape, 0))}, None
+
+
+def _unflatten(leaves: Iterable[Any], context: None) -> Pattern:
+    row, col, size = leaves
+    if not all(
+        isinstance(leaf, Tensor) for leaf in (row, col, size)
+    ):  # torch also fills trees with other things
+        pattern = object.__new__(Pattern)
+        vars(pattern).update(_row=row, _col=col, _size=size)
+        return pattern
+    _check_entries(row, col)
+    if tracing() or type(row) is not Tensor or is_batched(row):
+        return Pattern.wrap(Traced(row, col, size.shape[0], size.shape[1]))
+    return Pattern.wrap(resolve(unwrapped(row), unwrapped(col), size.shape[0], size.shape[1], ""))
+
+
+register_tree(Pattern, _flatten, _unflatten)

@@ -17,8 +17,8 @@ LIMIT = 2**31 - 1  # on rows, columns and entries: indices are int32
 class Memo(dict[Hashable, Any]):
     """What a structure and its transpose share. It never refers to them, so memory is freed without `gc`."""
 
-    __slots__ = ("__weakref__", "loops")
-    loops: int | None  # the number of entries on the diagonal, where known
+    loops: int | None = None  # the number of entries on the diagonal, where known
+    pending: tuple[Any, ...] = ()  # CUDA events that follow builds
 
 
 class Structure:
@@ -44,10 +44,25 @@ class Structure:
         return Structure(row, col, shape, memo)
 
     def derived(self, key: Hashable, build: Callable[[], Result]) -> Result:
-        found = self.memo.get((key, self.flipped), _MISSING)
+        memo = self.memo
+        if memo.pending:
+            self._await_builds()
+        found = memo.get((key, self.flipped), _MISSING)
         if found is _MISSING:
-            found = self.memo.setdefault((key, self.flipped), lasting(build))
+            found = lasting(build)
+            if self.row.is_cuda:
+                if torch.cuda.is_current_stream_capturing():  # nothing is computed until the replay
+                    return found
+                memo.pending = (*memo.pending, torch.cuda.current_stream(self.row.device).record_event())
+            found = memo.setdefault((key, self.flipped), found)
         return found
+
+    def _await_builds(self) -> None:
+        """Order this CUDA stream after builds that another stream has not finished."""
+        if not torch.cuda.is_current_stream_capturing():
+            self.memo.pending = tuple(event for event in self.memo.pending if not event.query())
+            for event in self.memo.pending:
+                torch.cuda.current_stream(self.row.device).wait_event(event)
 
     @property
     def T(self) -> "Structure":
@@ -78,25 +93,26 @@ class Structure:
 
         return self.derived("with loops", build)
 
-    def without_loops(self) -> "Structure":
-        """The entries off the diagonal, in order."""
+    def off_diagonal(self) -> Tensor:
+        """The numbers of the entries that are not on the diagonal."""
+        off, loops = self.row != self.col, self.memo.loops
+        # With a known count, the device does not have to report back.
+        return (off.nonzero() if loops is None else torch.nonzero_static(off, size=self.nnz - loops))[:, 0]
+
+    def without_loops(self, kept: int = 0) -> "Structure":
+        """The entries off the diagonal, in order. `kept` matters to `Traced` only."""
         if not self.may_have_loops:
             return self
         if self.flipped:
             return self.T.without_loops().T
 
         def build() -> Structure:
-            off, loops = self.row != self.col, self.memo.loops
-            # With a known count, the device does not have to report back.
-            kept = off.nonzero() if loops is None else torch.nonzero_static(off, size=self.nnz - loops)
-            row, col = (index.index_select(0, kept[:, 0]) for index in (self.row, self.col))
-            return Structure.of(row, col, self.shape, loops=0)
+            off = self.off_diagonal()
+            return Structure.of(
+                self.row.index_select(0, off), self.col.index_select(0, off), self.shape, loops=0
+            )
 
         return self.derived("without loops", build)
-
-    def counts(self) -> Tensor:
-        """The number of entries in each row."""
-        return self.csr.indptr.diff()
 
     def _count(self, stop: int) -> Tensor:
         return torch.arange(stop, dtype=torch.int32, device=self.row.device)

@@ -6,6 +6,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from sparsegnn.pattern.cache import resolve
+from sparsegnn.pattern.modes import tracing
 from sparsegnn.pattern.structure import Structure
 
 Result = TypeVar("Result")
@@ -15,41 +17,52 @@ class Traced:
     """Unchecked index tensors, and the steps that lead from them to a structure.
 
     Library operators carry these fields through the recorded program and call `resolve` when it runs, so the
-    program does not depend on any one graph. Steps: "T" transposes, "L" adds loops, "I" takes the incidence.
+    program does not depend on any one graph. Steps: "T" transposes, "L" adds loops, "I" takes the incidence,
+    and "D" drops loops, which leaves `kept` entries.
     """
 
     may_have_loops = True
 
-    def __init__(self, base_row: Tensor, base_col: Tensor, rows: int, cols: int, steps: str = "") -> None:
+    def __init__(
+        self, base_row: Tensor, base_col: Tensor, rows: int, cols: int, steps: str = "", kept: int = 0
+    ) -> None:
         self.base_row = base_row
         self.base_col = base_col
         self.rows = rows
         self.cols = cols
         self.steps = steps
+        self.kept = kept
         nnz = base_row.shape[0]
         for step in steps:
             if step == "T":
                 rows, cols = cols, rows
             elif step == "L":
                 nnz = nnz + torch.sym_min(rows, cols)
+            elif step == "D":
+                nnz = kept
             else:
                 cols = nnz
         self.shape = (rows, cols)
         self.nnz = nnz
 
+    @property
+    def fields(self) -> tuple[Tensor, Tensor, int, int, str, int]:
+        return self.base_row, self.base_col, self.rows, self.cols, self.steps, self.kept
+
     def _then(self, step: str) -> "Traced":
-        return Traced(self.base_row, self.base_col, self.rows, self.cols, self.steps + step)
+        return Traced(self.base_row, self.base_col, self.rows, self.cols, self.steps + step, self.kept)
 
     def _index(self, of_rows: bool) -> Tensor:
         if not self.steps:
             return self.base_row if of_rows else self.base_col
-        before = Traced(self.base_row, self.base_col, self.rows, self.cols, self.steps[:-1])
+        before = Traced(self.base_row, self.base_col, self.rows, self.cols, self.steps[:-1], self.kept)
         step = self.steps[-1]
         index = before._index(of_rows != (step == "T"))
+        if step == "D":
+            return index.index_select(0, before.off_diagonal())
         if step == "L":
-            return torch.cat(
-                [index, torch.arange(self.nnz - before.nnz, dtype=index.dtype, device=index.device)]
-            )
+            diagonal = torch.arange(torch.sym_min(*self.shape), dtype=index.dtype, device=index.device)
+            return torch.cat([index, diagonal])
         if step == "I" and not of_rows:
             return torch.arange(self.nnz, dtype=index.dtype, device=index.device)
         return index
@@ -73,8 +86,32 @@ class Traced:
     def with_loops(self) -> "Traced":
         return self._then("L")
 
+    def off_diagonal(self) -> Tensor:
+        return (self.row != self.col).nonzero()[:, 0]
+
+    def without_loops(self, kept: int = 0) -> "Traced":
+        """`kept` is the length of `off_diagonal()`. Leave it out if no per-entry tensor meets the result."""
+        return Traced(self.base_row, self.base_col, self.rows, self.cols, self.steps + "D", kept)
+
     def derived(self, key: Hashable, build: Callable[[], Result]) -> Result:
         return build()
 
 
 AnyStructure = Structure | Traced
+
+
+def checked_rows(structure: AnyStructure) -> Tensor:
+    """Each entry's row as int64, safe to index with: a compiled kernel's own bounds check ends the process."""
+    if isinstance(structure, Traced) and tracing():
+        return _rows(*structure.fields)
+    return structure.row.to(torch.int64, copy=True)
+
+
+@torch.library.custom_op("sparsegnn::rows", mutates_args=())
+def _rows(row: Tensor, col: Tensor, rows: int, cols: int, steps: str, kept: int) -> Tensor:
+    return resolve(row, col, rows, cols, steps).row.long()
+
+
+@_rows.register_fake
+def _(row: Tensor, col: Tensor, rows: int, cols: int, steps: str, kept: int) -> Tensor:
+    return row.new_empty(Traced(row, col, rows, cols, steps, kept).nnz, dtype=torch.int64)

@@ -1,0 +1,68 @@
+import torch
+import torch_geometric.nn
+from torch import Tensor
+
+from sparsegnn.nn.adjacency import Adjacency
+from sparsegnn.nn.graphs import Graph
+from sparsegnn.nn.layer import Layer
+from sparsegnn.nn.linear import Features, dense, linear, maps_first
+from sparsegnn.ops.linear import row_sums
+from sparsegnn.pattern.traced import checked_rows
+
+
+class ChebConv(Layer, torch_geometric.nn.ChebConv):
+    """X' = sum_k T_k(2 L / lambda_max - I) X W_k + b, for the Chebyshev polynomials T_k and the Laplacian L."""
+
+    def forward(
+        self,
+        x: Features,
+        edge_index: Graph,
+        edge_weight: Tensor | None = None,
+        batch: Tensor | None = None,
+        lambda_max: Tensor | float | None = None,
+    ) -> Tensor:
+        if self.detour():
+            return self.via_pyg(x, edge_index, edge_weight=edge_weight, batch=batch, lambda_max=lambda_max)
+        laplacian = self._laplacian(self.adjacency(edge_index, x, edge_weight), batch, lambda_max)
+        lins = list(self.lins)
+        if all(maps_first(laplacian, x, lin, otherwise=False) for lin in lins):  # Clenshaw's recurrence
+            out, before = linear(lins[-1], x), None
+            for k in reversed(range(len(lins) - 1)):
+                term = linear(lins[k], x) if before is None else linear(lins[k], x) - before
+                out, before = laplacian.apply(2 * out if k else out, term), out
+        else:
+            hop, before, out = dense(x), None, linear(lins[0], x)
+            for lin in lins[1:]:
+                hop, before = laplacian @ hop if before is None else 2 * (laplacian @ hop) - before, hop
+                out = out + linear(lin, hop)
+        return out if self.bias is None else out + self.bias
+
+    def _laplacian(
+        self, adjacency: Adjacency, batch: Tensor | None, lambda_max: Tensor | float | None
+    ) -> Adjacency:
+        """2 L / lambda_max - I. Degrees are those of edge_index[0], whatever the flow."""
+        adjacency = adjacency.without_loops(per_entry=True)
+        structure = adjacency.structure if self.flow == "target_to_source" else adjacency.structure.T
+        outgoing, nodes = adjacency.but(structure=structure), structure.shape[0]
+
+        def build() -> Tensor:
+            if self.normalization is None:
+                off, diagonal = outgoing, row_sums(structure, outgoing.values, outgoing.dtype)
+            else:
+                scale = outgoing.degree_power(-0.5 if self.normalization == "sym" else -1)
+                off, diagonal = (
+                    outgoing.scaled(scale, scale if self.normalization == "sym" else None),
+                    outgoing.full(nodes, 1),
+                )
+            values = torch.cat([-off.weights(), diagonal])
+            largest = 2 * values.max() if lambda_max is None else torch.as_tensor(lambda_max).to(values)
+            if batch is not None and largest.numel() > 1:
+                largest = largest[batch][checked_rows(structure.with_loops())]
+            values = 2 * values / largest
+            identity = torch.cat([outgoing.full(structure.nnz, 0), outgoing.full(nodes, 1)])
+            return values.masked_fill(values == torch.inf, 0) - identity
+
+        values = (
+            outgoing.constant(("laplacian", self.normalization), build) if lambda_max is None else build()
+        )
+        return adjacency.but(values=None).plus_loops().but(values=values)

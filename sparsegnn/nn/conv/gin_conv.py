@@ -1,0 +1,22 @@
+import torch_geometric.nn
+from torch import Tensor
+
+from sparsegnn.nn.graphs import Form, Graph
+from sparsegnn.nn.layer import Layer, Pair, Size, pair
+from sparsegnn.nn.linear import Features, dense
+
+
+class GINConv(Layer, torch_geometric.nn.GINConv):
+    """x'_i = nn((1 + eps) x_i + sum_j x_j)."""
+
+    bipartite = True
+    unweighted = (Form.TORCH_SPARSE,)
+
+    def forward(self, x: Features | Pair, edge_index: Graph, size: Size = None) -> Tensor:
+        if self.detour():
+            return self.via_pyg(x, edge_index, size=size)
+        adjacency = self.adjacency(edge_index, x, size=size)
+        source, target = pair(x)
+        return self.nn(
+            adjacency.apply(dense(source), None if target is None else (1 + self.eps) * dense(target))
+        )

@@ -1,0 +1,94 @@
+"""Linear maps of dense or sparse features, and their place before or after an aggregation."""
+
+import torch
+import torch_geometric.nn
+from torch import Tensor
+
+from sparsegnn import ops
+from sparsegnn.nn.adjacency import Adjacency
+from sparsegnn.nn.pyg import has_hooks
+from sparsegnn.sparse import SparseMatrix, from_torch_sparse
+
+Features = Tensor | SparseMatrix  # a tensor may be sparse too
+
+
+def is_dense(x: Features) -> bool:
+    return isinstance(x, Tensor) and x.layout is torch.strided
+
+
+def dense(x: Features) -> Tensor:
+    return x if isinstance(x, Tensor) and x.layout is torch.strided else x.to_dense()
+
+
+def affine(x: Features, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias."""
+    if isinstance(x, Tensor) and x.layout is torch.strided:
+        return torch.nn.functional.linear(x, weight, bias)
+    matrix = x if isinstance(x, SparseMatrix) else from_torch_sparse(x)
+    if matrix.shape[1] != weight.shape[1]:
+        raise ValueError(f"x has {matrix.shape[1]} features but the layer expects {weight.shape[1]}")
+    out = ops.spmm(matrix.pattern, matrix.val, weight.T)
+    return out if bias is None else out + bias
+
+
+class Linear(torch.nn.Linear):
+    """torch's `Linear` that also takes sparse features: a `SparseMatrix` or a torch sparse tensor."""
+
+    def forward(self, input: Features) -> Tensor:
+        return affine(input, self.weight, self.bias)
+
+
+_PLAIN = (torch_geometric.nn.Linear, torch.nn.Linear, Linear)
+
+
+def is_plain(module: torch.nn.Module) -> bool:
+    """Whether calling `module` is `affine` and nothing else. A lazy module has a hook until its first call."""
+    return (
+        type(module) in _PLAIN
+        and not has_hooks(module)
+        and "forward" not in module.__dict__
+        and type(module.weight) in (torch.nn.Parameter, Tensor)
+    )
+
+
+def linear(module: torch.nn.Module, x: Features) -> Tensor:
+    """module(x), where x may be sparse."""
+    if not is_dense(x) and torch.nn.parameter.is_lazy(getattr(module, "weight", None)):
+        module(torch.empty(0, x.shape[1], dtype=x.dtype, device=x.device))
+    return affine(x, module.weight, module.bias) if is_plain(module) else module(dense(x))  # type: ignore[arg-type]
+
+
+def maps_first(adjacency: Adjacency, x: Features, module: torch.nn.Module, otherwise: bool) -> bool:
+    """Whether to apply `module` before aggregating. Where the order is free, the narrower side is aggregated."""
+    if not (
+        adjacency.is_linear and is_plain(module) and adjacency.node_dim % len(x.shape) < len(x.shape) - 1
+    ):
+        return otherwise
+    if not isinstance(x, Tensor) or x.layout is not torch.strided:
+        return True
+    width_out, width_in = module.weight.shape  # type: ignore[misc]
+    if torch.compiler.is_compiling():
+        return bool(width_out < width_in)
+    # Features that need no gradient are aggregated in one direction only.
+    passes = 2 if torch.is_grad_enabled() and not x.requires_grad else 1
+    (rows, cols), nnz = adjacency.structure.shape, adjacency.structure.nnz
+    gathers = nnz * (passes * width_out - width_in) * 8  # a gathered number costs about 8 multiply-adds
+    cost = gathers + (cols - rows) * width_in * width_out
+    return otherwise if cost == 0 else cost < 0
+
+
+def neighbours_and_root(
+    adjacency: Adjacency,
+    source: Features,
+    module: torch.nn.Module,
+    target: Features | None,
+    root: torch.nn.Module | None,
+) -> Tensor:
+    """module(adjacency @ source) + root(target), in the cheaper order."""
+    if not maps_first(adjacency, source, module, otherwise=False):
+        out = linear(module, adjacency @ dense(source))
+        return out if target is None or root is None else out + linear(root, target)
+    addend: Tensor | None = module.bias  # type: ignore[assignment]
+    if target is not None and root is not None:
+        addend = linear(root, target) if addend is None else linear(root, target) + addend
+    return adjacency.apply(affine(source, module.weight), addend)  # type: ignore[arg-type]

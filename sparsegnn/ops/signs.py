@@ -1,0 +1,26 @@
+"""A check on numbers that also runs inside a compiled program."""
+
+import torch
+from torch import Tensor
+
+from sparsegnn.pattern import tracing, transformed
+
+
+def positive(x: Tensor, message: str) -> Tensor:
+    """The mask x > 0 of a vector that must not be negative. `message` has fields `index` and `value`."""
+    if tracing():
+        return x > 0 if transformed() else torch.ops.sparsegnn.positive(x.detach(), message)
+    return _positive(x.detach(), message)
+
+
+def _positive(x: Tensor, message: str) -> Tensor:
+    if x.numel() and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        plain = torch.func.debug_unwrap(x)
+        if bool((plain < 0).any()):
+            place = (plain < 0).nonzero()[0]
+            raise ValueError(message.format(index=int(place[-1]), value=float(plain[tuple(place)])))
+    return x > 0
+
+
+_op = torch.library.custom_op("sparsegnn::positive", _positive, mutates_args=())
+_op.register_fake(lambda x, message: x > 0)
