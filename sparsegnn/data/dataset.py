@@ -1,0 +1,172 @@
+"""A checked graph, with what is needed to train on it and to report in the user's own terms."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from .limits import MAX_CLASSES, DataError, check_dense_size, check_graph_size
+from .splits import Split, per_class_split, stratified_split
+
+ENCODING_VERSION = 1
+MASKS = ("train_mask", "val_mask", "test_mask")
+
+
+@dataclass
+class Dataset:
+    """A graph for node classification. Get one from `read` or `from_data`.
+
+    Attributes:
+        data: `edge_index` int64 `[2, E]`; `y` int64 `[N]`, -1 where unlabelled; `num_nodes`; `x` dense
+            float32 `[N, F]` or None; `edge_weight` float32 `[E]` or None. Masks come from `split`.
+        kind: "bundled", "planetoid", "npz", "arrays" (a folder of .npy), "matrix", "tables" or "data".
+        name: A short name for reports.
+        node_ids: `[N]` integers or strings, as the input gave them; the node numbers if it gave none.
+        class_names: The name of each value of `y`. Empty when no node has a label.
+        encoding: Plain JSON data. Passed back to `read`, it gives a newer graph the same feature columns
+            and class numbers.
+        notes: Lines for the summary: what was merged, added, encoded or left out.
+        splits: The data's own masks, bool `[S, 3, N]` for S splits into train, validation and test.
+        mapped: `x` is a memory-mapped file, perhaps larger than RAM, in the file's dtype. Index its rows;
+            never convert or scale it whole.
+    """
+
+    data: Data
+    kind: str
+    name: str
+    node_ids: np.ndarray
+    class_names: list[str]
+    encoding: dict[str, Any]
+    notes: list[str] = field(default_factory=list)
+    splits: Tensor | None = None
+    mapped: bool = False
+
+    def split(self, run: int = 0, seed: int = 0) -> Split:
+        """The masks of run number `run`: the data's own, in turn, or else drawn from `seed + run`."""
+        y = self.data.y
+        if not (y >= 0).any():
+            raise DataError(f"{self.name} has no labels; give a node table with --nodes TABLE --label COLUMN")
+        if self.splits is None:
+            draw = per_class_split if self.kind == "bundled" else stratified_split
+            return draw(y, seed + run)
+        train, val, test = self.splits[run % len(self.splits)] & (y >= 0)
+        for part, mask in zip(("training", "validation", "test"), (train, val, test), strict=True):
+            if not mask.any():
+                raise DataError(f"the split of {self.name} has no labelled {part} node")
+        if len(self.splits) > 1:
+            return Split(train, val, test, f"the data's own {len(self.splits)} splits, one per run")
+        public = self.kind in ("bundled", "planetoid")
+        return Split(train, val, test, "the public split" if public else "the data's own split")
+
+
+def from_data(data: Data, name: str = "graph", *, mapped: bool = False) -> Dataset:
+    """Check a PyG `Data` and wrap it, without changing it. Its edges are used as they are.
+
+    `y` holds class numbers, `[N]` or `[N, 1]`; a negative one or NaN means unlabelled. `train_mask`,
+    `val_mask` and `test_mask`, `[N]` or `[N, S]`, are its own splits. `x` may be a `numpy.memmap`.
+    """
+    if not isinstance(data, Data):
+        raise DataError(f"expected a homogeneous torch_geometric Data, got {type(data).__name__}")
+    x, y = data.x, None if data.y is None else torch.as_tensor(data.y)
+    mapped = mapped or isinstance(x, np.memmap)
+    edge_index = _edge_index(data.edge_index)
+    described = next((len(value) for value in (x, y) if value is not None and value.ndim), 0)
+    largest = int(edge_index.max()) if edge_index.numel() else -1
+    nodes = int(data.num_nodes) if "num_nodes" in data else described or largest + 1
+    check_graph_size(nodes, edge_index.shape[1], described)
+    if nodes == 0:
+        raise DataError("the graph has no nodes")
+    if largest >= nodes:
+        raise DataError(f"an edge names node {largest}, but the graph has {nodes:,} nodes, numbered from 0")
+    checked = Data(
+        x=None if x is None else _features(x, nodes, mapped),
+        edge_index=edge_index,
+        y=torch.full((nodes,), -1) if y is None else _labels(y, nodes),
+        edge_weight=_weights(data.edge_weight, edge_index.shape[1]),
+        num_nodes=nodes,
+    )
+    classes = [str(label) for label in range(int(checked.y.max()) + 1)]
+    encoding = {"version": ENCODING_VERSION, "features": checked.num_node_features, "classes": classes}
+    splits = _own_splits(data, nodes)
+    return Dataset(checked, "data", name, np.arange(nodes), classes, encoding, [], splits, mapped)
+
+
+def _edge_index(edge_index: Any) -> Tensor:
+    if edge_index is None:
+        raise DataError("the graph has no edge_index")
+    edge_index = torch.as_tensor(edge_index)
+    if edge_index.ndim != 2 or len(edge_index) != 2 or edge_index.dtype not in (torch.int32, torch.int64):
+        raise DataError(
+            f"edge_index must be integers of shape [2, E], got {edge_index.dtype} {list(edge_index.shape)}"
+        )
+    if edge_index.numel() and edge_index.min() < 0:
+        raise DataError(f"an edge names node {int(edge_index.min())}, but nodes are numbered from 0")
+    return edge_index.long()
+
+
+def _features(x: Any, nodes: int, mapped: bool) -> Tensor | None:
+    if x.ndim not in (1, 2) or len(x) != nodes:
+        raise DataError(f"the features must have shape [{nodes}, F], one row per node, got {list(x.shape)}")
+    x = torch.as_tensor(x).detach()
+    if not mapped:
+        check_dense_size(
+            "features", tuple(x.shape), 4 * (x.dtype != torch.float32 or x.layout != torch.strided)
+        )
+        x = x.to_dense().float()
+        _check_finite(x, "a feature of node")
+    x = x[:, None] if x.ndim == 1 else x
+    return x if x.shape[1] else None
+
+
+def _weights(weight: Any, edges: int) -> Tensor | None:
+    if weight is None:
+        return None
+    weight = torch.as_tensor(weight).detach().float()
+    if weight.shape not in ((edges,), (edges, 1)):
+        raise DataError(f"edge_weight must have shape [{edges}], got {list(weight.shape)}")
+    _check_finite(weight, "the weight of edge")
+    return weight.reshape(edges)
+
+
+def _check_finite(values: Tensor, what: str) -> None:
+    # The extremes carry NaN and infinity, and need no mask the size of the input.
+    if values.numel() and not all(extreme.isfinite() for extreme in values.aminmax()):
+        raise DataError(f"{what} {int((~values.isfinite()).nonzero()[0, 0])} is not a finite float32 number")
+
+
+def _labels(y: Tensor, nodes: int) -> Tensor:
+    if y.shape not in ((nodes,), (nodes, 1)):
+        raise DataError(f"the labels must have shape [{nodes}], one class per node, got {list(y.shape)}")
+    y = y.reshape(nodes).double().nan_to_num(nan=-1).clamp(min=-1)
+    bad = (y != y.round()) | (y >= MAX_CLASSES)
+    if bad.any():
+        node = int(bad.nonzero()[0])
+        raise DataError(
+            f"node {node} has the label {y[node]:g}; classes are whole numbers below {MAX_CLASSES:,}"
+        )
+    return y.long()
+
+
+def _own_splits(data: Data, nodes: int) -> Tensor | None:
+    masks = [torch.as_tensor(data[name]) for name in MASKS if name in data]
+    if not masks:
+        return None
+    if missing := [name for name in MASKS if name not in data]:
+        raise DataError(f"the split lacks {' and '.join(missing)}; give all three masks or none")
+    for name, mask in zip(MASKS, masks, strict=True):
+        if mask.ndim not in (1, 2) or len(mask) != nodes or not mask.numel() or (mask != mask.bool()).any():
+            raise DataError(
+                f"{name} must be booleans of shape [{nodes}] or [{nodes}, S], got {list(mask.shape)}"
+            )
+    masks = [mask.bool().reshape(nodes, -1).T for mask in masks]
+    if len({len(mask) for mask in masks} - {1}) > 1:
+        raise DataError(f"the masks hold different numbers of splits: {[len(mask) for mask in masks]}")
+    splits = torch.stack(torch.broadcast_tensors(*masks), dim=1)
+    if len(shared := (splits.sum(1, dtype=torch.uint8) > 1).nonzero()):
+        raise DataError(
+            f"node {int(shared[0, 1])} is in more than one of the training, validation and test sets"
+        )
+    return splits

@@ -1,0 +1,107 @@
+"""What every file reader returns, and the steps that turn it into a `Dataset`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch_geometric.data import Data
+
+from .dataset import MASKS, Dataset, from_data
+from .limits import MAX_CLASSES, DataError, check_dense_size, check_graph_size
+
+
+@dataclass
+class RawGraph:
+    """A graph as a file gave it: edges not yet merged, labels not yet numbered."""
+
+    nodes: int
+    source: np.ndarray  # [E]
+    target: np.ndarray  # [E]
+    weight: np.ndarray | None = None  # [E]
+    x: Any = None  # [N, F]: an array, a memmap or a SciPy matrix
+    y: np.ndarray | None = None  # [N] indices into class_names, -1 where unlabelled
+    class_names: list[str] = field(default_factory=list)
+    node_ids: np.ndarray | None = None
+    masks: list[np.ndarray] = field(default_factory=list)  # train, validation, test: [N] or [N, S]
+    notes: list[str] = field(default_factory=list)
+    encoding: dict[str, Any] = field(default_factory=dict)
+
+
+def to_dataset(raw: RawGraph, kind: str, name: str, directed: bool, saved: dict[str, Any] | None) -> Dataset:
+    """Merge the edges, check everything, and number the classes as the `saved` encoding does."""
+    if len(raw.class_names) > MAX_CLASSES:
+        raise DataError(f"the labels have {len(raw.class_names):,} classes; the limit is {MAX_CLASSES:,}")
+    check_graph_size(raw.nodes, len(raw.source), 0 if raw.y is None else len(raw.y))
+    if scipy.sparse.issparse(raw.x):
+        check_dense_size("features", raw.x.shape)
+        raw.x = raw.x.astype(np.float32).toarray()
+    if saved is not None:
+        _renumber_classes(raw, saved["classes"])
+    edge_index, weight = _merged_edges(raw, directed)
+    masks = dict(zip(MASKS, raw.masks, strict=False))
+    data = Data(x=raw.x, edge_index=edge_index, edge_weight=weight, y=raw.y, num_nodes=raw.nodes, **masks)
+    dataset = from_data(data, name)
+    width = dataset.encoding["features"]
+    if saved is not None and width != saved["features"]:
+        raise DataError(f"{name} has {width:,} features, but the model was trained on {saved['features']:,}")
+    dataset.kind, dataset.notes, dataset.class_names = kind, raw.notes, raw.class_names
+    dataset.encoding |= raw.encoding | {"classes": raw.class_names, "directed": directed}
+    if raw.node_ids is not None:
+        dataset.node_ids = raw.node_ids
+    return dataset
+
+
+def _renumber_classes(raw: RawGraph, classes: list[str]) -> None:
+    if raw.y is not None:
+        number = {name: index for index, name in enumerate(classes)}
+        renumbered = np.array([*(number.get(name, -1) for name in raw.class_names), -1])[raw.y]
+        if unknown := np.count_nonzero((renumbered < 0) & (raw.y >= 0)):
+            raw.notes.append(f"nodes whose class the model does not know, taken as unlabelled: {unknown:,}")
+        raw.y = renumbered
+    raw.class_names = list(classes)
+
+
+def _merged_edges(raw: RawGraph, directed: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Distinct edges, sorted by target, so that a pattern built on them needs no permutation."""
+    listed = len(raw.source)
+    matrix = _adjacency(raw)
+    if repeats := listed - matrix.nnz:
+        added = "" if raw.weight is None else ", their weights added"
+        raw.notes.append(f"repeated edges, merged{added}: {repeats:,}")
+    if loops := np.count_nonzero(matrix.diagonal()):
+        raw.notes.append(f"self-loops, kept: {loops:,}")
+    if not directed:
+        one_way = matrix.nnz
+        matrix = matrix + matrix.T
+        if matrix.nnz > one_way:
+            raw.notes.append(f"reverse edges added to make the graph undirected: {matrix.nnz - one_way:,}")
+    weight = None if raw.weight is None else torch.from_numpy(matrix.data.real / matrix.data.imag)
+    edge_index = np.empty((2, matrix.nnz), np.int64)
+    edge_index[0], degree = matrix.indices, np.diff(matrix.indptr)
+    del matrix  # before the second row is touched, to keep the peak near the size of the result
+    edge_index[1] = np.repeat(np.arange(raw.nodes, dtype=np.int32), degree)
+    return torch.from_numpy(edge_index), weight
+
+
+def _adjacency(raw: RawGraph) -> scipy.sparse.csr_array:
+    """Rows are targets. Takes the edge arrays out of `raw`, so that they are freed early.
+
+    A weight w is stored as w + 1j. Zero weights then survive SciPy's addition, and after adding the
+    transpose the imaginary part counts the directions to average over.
+    """
+    ends, raw.source, raw.target = (raw.target, raw.source), np.empty(0), np.empty(0)
+    for end in ends:
+        if end.dtype.kind not in "iu":
+            raise DataError(f"edges must be whole node numbers, got {end.dtype}")
+        for node in (end.min(), end.max()) if len(end) else ():
+            if not 0 <= node < raw.nodes:
+                raise DataError(f"an edge names node {node}, but the graph has {raw.nodes:,} nodes, from 0")
+    rows, columns = (end.astype(np.int32, copy=False) for end in ends)
+    del ends, end
+    values = np.ones(len(rows), bool) if raw.weight is None else raw.weight.astype(np.complex64) + 1j
+    matrix = scipy.sparse.coo_array((values, (rows, columns)), shape=(raw.nodes, raw.nodes)).tocsr()
+    if raw.weight is not None:
+        matrix.data.imag = 1
+    return matrix

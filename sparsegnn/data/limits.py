@@ -1,0 +1,39 @@
+"""The error for bad input, and the sizes past which input is refused before any work."""
+
+import math
+
+MAX_NODES = 2**31 - 1  # the kernels index with int32
+MAX_EDGES = 2**31 - 1
+MAX_CLASSES = 10_000
+MAX_DENSE_BYTES = 2**34
+# Declaring nodes costs a file nothing, so their number must be backed by content.
+FREE_NODES = 10_000_000
+NODES_PER_EDGE = 10
+
+
+class DataError(ValueError):
+    """Input that cannot be used. The message is one line that names the cause."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(message.split()))
+
+
+def check_graph_size(nodes: int, edges: int, described_nodes: int = 0) -> None:
+    """Refuse a declared size. `described_nodes` counts the nodes that have features or labels."""
+    if nodes > MAX_NODES or edges > MAX_EDGES:
+        raise DataError(f"{nodes:,} nodes and {edges:,} edges are past the limit of {MAX_NODES:,} of each")
+    if nodes > max(FREE_NODES, NODES_PER_EDGE * edges, described_nodes):
+        raise DataError(
+            f"{nodes:,} nodes are declared for only {edges:,} edges; above {FREE_NODES:,} nodes "
+            f"the limit is {NODES_PER_EDGE} nodes per edge"
+        )
+
+
+def check_dense_size(what: str, shape: tuple[int, ...], itemsize: int = 4) -> None:
+    """Refuse an array that would be too large to hold in memory."""
+    size = math.prod(shape) * itemsize
+    if size > MAX_DENSE_BYTES:
+        raise DataError(
+            f"{what} of shape {list(shape)} would take {size / 2**30:,.0f} GiB; the limit is "
+            f"{MAX_DENSE_BYTES >> 30} GiB, except for memory-mapped .npy files"
+        )
