@@ -1,0 +1,1 @@
+"""Timings of sparsegnn beside its peers. Run `python -m benchmarks --help`."""

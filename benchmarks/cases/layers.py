@@ -1,0 +1,163 @@
+"""Layers, forward and backward, with the same parameters in every library. Ours are given `edge_index`."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor
+from torch.nn import Module
+
+import sparsegnn
+from benchmarks import dgl_layers, peers
+from benchmarks.graphs import STANDARD, Graph
+from benchmarks.registry import OURS, Case, Run, Settings, SetUp, suite
+
+HEADS = {7: 1, 40: 4, 64: 8, 100: 2}
+
+
+def _heads(width: int) -> tuple[int, int]:
+    heads = HEADS.get(
+        width, max(h for h in (1, 2, 4, 8, 16) if width % h == 0 and (h == 1 or width // h >= 8))
+    )
+    return width // heads, heads
+
+
+CONVOLUTIONS: dict[str, Callable[[int], Module]] = {
+    "GCN": lambda width: pyg.GCNConv(width, width, cached=True),
+    "SAGE": lambda width: pyg.SAGEConv(width, width),
+    "GIN": lambda width: pyg.GINConv(torch.nn.Linear(width, width)),
+}
+ATTENTION: dict[str, Callable[[int], Module]] = {
+    "GAT": lambda width: pyg.GATConv(width, *_heads(width)),
+    "GATv2": lambda width: pyg.GATv2Conv(width, *_heads(width)),
+    "Transformer": lambda width: pyg.TransformerConv(width, *_heads(width)),
+}
+OTHERS: dict[str, Callable[[int], Module]] = {
+    "SAGE (max)": lambda width: pyg.SAGEConv(width, width, aggr="max"),
+    "GraphConv": lambda width: pyg.GraphConv(width, width),
+    "GCN2": lambda width: pyg.GCN2Conv(width, 0.1, 0.5, 1, cached=True),
+    "APPNP": lambda width: pyg.APPNP(10, 0.1, cached=True),
+    "AGNN": lambda width: pyg.AGNNConv(),
+    "SG": lambda width: pyg.SGConv(width, width, 2),
+    "SSG": lambda width: pyg.SSGConv(width, width, 0.1, 4),
+    "TAG": lambda width: pyg.TAGConv(width, width),
+    "Cheb": lambda width: pyg.ChebConv(width, width, 3),
+    "ARMA": lambda width: pyg.ARMAConv(width, width, 2, 2, act=torch.nn.Tanh()),
+    "LG": lambda width: pyg.LGConv(),
+    "MixHop": lambda width: pyg.MixHopConv(width, width),
+    "Simple": lambda width: pyg.SimpleConv("mean", "sum"),
+    "GatedGraph": lambda width: pyg.GatedGraphConv(width, 2, "mean"),
+    "ClusterGCN": lambda width: pyg.ClusterGCNConv(width, width),
+}
+
+
+def step(
+    layer: Module, x: Tensor, graph: Callable[[], object], call: Callable[..., Tensor] | None = None
+) -> Run:
+    """Forward and backward for x and all parameters. The output and the gradient of x are compared."""
+    features = (x, x) if isinstance(layer, pyg.GCN2Conv) else (x,)
+    forward = partial(call or layer, *features)
+    with torch.no_grad():
+        shape = forward(graph()).shape
+    grad = torch.randn(shape, generator=torch.Generator(x.device).manual_seed(0), device=x.device).to(x.dtype)
+    return peers.training(lambda: forward(graph()), [x, *layer.parameters()], grad, compared=1)
+
+
+def _contenders(settings: Settings, graph: Graph, name: str, layer: Module, x: Tensor) -> dict[str, SetUp]:
+    def on(form: Callable[[], object], prepare: Callable[[Module], Module] = lambda layer: layer) -> Run:
+        given, own = form(), copy.deepcopy(layer)
+        return step(own, x, lambda: given, prepare(own))
+
+    def compiled(layer: Module) -> Module:
+        torch.compiler.reset()
+        return torch.compile(layer, dynamic=False)
+
+    def with_csr() -> Run:
+        own, values = copy.deepcopy(layer), torch.ones(graph.edges, dtype=x.dtype, device=x.device)
+        adjacency = peers.csr(graph, values, torch.int64)
+        if getattr(own, "cached", False):  # normalised in advance, since PyG caches that for some forms only
+            edge_index, values = pyg.conv.gcn_conv.gcn_norm(graph.edge_index, values, graph.nodes)
+            order = edge_index[0].argsort(stable=True)
+            adjacency, own.normalize = (
+                peers.csr(graph._replace(edge_index=edge_index[:, order]), values[order]),
+                False,
+            )
+        return step(own, x, lambda: adjacency)
+
+    def with_dgl() -> Run:
+        twin, loops = dgl_layers.TWINS[name](layer)
+        given = peers.dgl_graph(graph, loops)
+        return step(twin, x, lambda: given, lambda x, given: twin(given, x))
+
+    # On a GPU the look-up would wait for the device, which no peer does: there a Pattern is passed.
+    pattern = partial(sparsegnn.Pattern.from_edge_index, graph.edge_index, graph.nodes)
+    contenders = {OURS: partial(on, pattern if x.is_cuda else lambda: graph.edge_index, sparsegnn.accelerate)}
+    if peers.fits(graph, x.shape[1]):
+        contenders["PyG"] = partial(on, lambda: graph.edge_index)
+        if settings.compiled:
+            contenders["PyG compiled"] = partial(on, lambda: graph.edge_index, compiled)
+    if layer.fuse and name != "SAGE (max)":  # whose sparse forms do not share the gradient among ties
+        contenders["PyG CSR"] = with_csr
+        if settings.has("torch_sparse"):
+            contenders["PyG torch_sparse"] = partial(on, partial(peers.sparse_tensor, graph))
+    if (
+        settings.has("dgl")
+        and name in dgl_layers.TWINS
+        and (name != "GATv2" or peers.fits(graph, x.shape[1]))
+    ):
+        contenders["DGL"] = with_dgl
+    return contenders
+
+
+def _inputs(
+    settings: Settings,
+    layers: dict[str, Callable[[int], Module]],
+    graphs: tuple[str, ...],
+    widths: tuple[int, ...],
+) -> Iterator[tuple[str, Graph, str, Module, Tensor]]:
+    for graph in settings.graphs(*graphs):
+        for (name, build), width in itertools.product(layers.items(), settings.widths or widths):
+            x = torch.randn(
+                graph.nodes, width, device=settings.device, dtype=settings.dtype, requires_grad=True
+            )
+            yield f"{name}, {graph.name}, width {width}", graph, name, build(width).to(x), x
+
+
+def _cases(settings: Settings, group: str, *choice: object) -> Iterator[Case]:
+    for label, graph, name, layer, x in _inputs(settings, *choice):
+        memory = graph.edges > 10**6 and x.shape[1] == 64
+        yield Case(group, label, _contenders(settings, graph, name, layer, x), memory=memory)
+
+
+@suite
+def convolutions(settings: Settings) -> Iterator[Case]:
+    return _cases(settings, "GCN, SAGE and GIN layers", CONVOLUTIONS, STANDARD, (7, 40, 64, 100))
+
+
+@suite
+def attention(settings: Settings) -> Iterator[Case]:
+    graphs = ("cora", "pubmed", "skewed-170k-2300k", "skewed-20k-1100k")
+    return _cases(settings, "GAT, GATv2 and Transformer layers", ATTENTION, graphs, (7, 64, 100))
+
+
+@suite
+def other_layers(settings: Settings) -> Iterator[Case]:
+    return _cases(settings, "The other layers", OTHERS, ("cora", "skewed-50k-500k"), (48,))
+
+
+@suite
+def new_graph(settings: Settings) -> Iterator[Case]:
+    """Each call gets a fresh copy of `edge_index`, as with mini-batches."""
+    layers = CONVOLUTIONS | ATTENTION | {"GCN": lambda width: pyg.GCNConv(width, width)}
+    for label, graph, _, layer, x in _inputs(
+        settings, layers, ("skewed-30-120", "cora", "skewed-50k-500k"), (64,)
+    ):
+        ours = sparsegnn.accelerate(copy.deepcopy(layer))
+        fresh = {
+            name: partial(step, own, x, graph.edge_index.clone)
+            for name, own in {OURS: ours, "PyG": layer}.items()
+        }
+        yield Case("A layer on a new graph", label, fresh)
