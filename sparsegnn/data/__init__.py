@@ -1,9 +1,20 @@
 """Bundled graphs, file readers, splits and neighbour sampling."""
 
-from .dataset import Dataset, from_data
-from .limits import DataError
-from .options import TableOptions
-from .sources import BUNDLED, load, read
-from .splits import Split
+from sparsegnn.data.dataset import Dataset, from_data
+from sparsegnn.data.limits import DataError
+from sparsegnn.data.loader import NeighborLoader
+from sparsegnn.data.options import TableOptions
+from sparsegnn.data.sources import BUNDLED, load, read
+from sparsegnn.data.splits import Split
 
-__all__ = ["BUNDLED", "DataError", "Dataset", "Split", "TableOptions", "from_data", "load", "read"]
+__all__ = [
+    "BUNDLED",
+    "DataError",
+    "Dataset",
+    "NeighborLoader",
+    "Split",
+    "TableOptions",
+    "from_data",
+    "load",
+    "read",
+]

@@ -12,9 +12,9 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
-from .dataset import MASKS
-from .graph import RawGraph
-from .limits import DataError, check_dense_size, check_graph_size
+from sparsegnn.data.dataset import MASKS
+from sparsegnn.data.graph import RawGraph
+from sparsegnn.data.limits import DataError, check_dense_size, check_graph_size
 
 FEATURES = ("x", "node_features", "features", "attr_matrix")
 LABELS = ("y", "node_labels", "labels")

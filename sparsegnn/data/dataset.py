@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from .limits import MAX_CLASSES, DataError, check_dense_size, check_graph_size
-from .splits import Split, per_class_split, stratified_split
+from sparsegnn.data.limits import MAX_CLASSES, DataError, check_dense_size, check_graph_size
+from sparsegnn.data.splits import Split, per_class_split, stratified_split
 
 ENCODING_VERSION = 1
 MASKS = ("train_mask", "val_mask", "test_mask")

@@ -8,8 +8,8 @@ import scipy.sparse
 import torch
 from torch_geometric.data import Data
 
-from .dataset import MASKS, Dataset, from_data
-from .limits import MAX_CLASSES, DataError, check_dense_size, check_graph_size
+from sparsegnn.data.dataset import MASKS, Dataset, from_data
+from sparsegnn.data.limits import MAX_CLASSES, DataError, check_dense_size, check_graph_size
 
 
 @dataclass

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from .arrays import checked_csr
-from .graph import RawGraph
-from .limits import DataError, check_dense_size, check_graph_size
+from sparsegnn.data.arrays import checked_csr
+from sparsegnn.data.graph import RawGraph
+from sparsegnn.data.limits import DataError, check_dense_size, check_graph_size
 
 VALIDATION_NODES = 500
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch_geometric.data import Data
 
-from .arrays import read_matrix_market, read_npy_folder, read_npz
-from .dataset import ENCODING_VERSION, MASKS, Dataset, from_data
-from .graph import RawGraph, to_dataset
-from .limits import DataError
-from .options import TableOptions
-from .planetoid import read_planetoid
+from sparsegnn.data.arrays import read_matrix_market, read_npy_folder, read_npz
+from sparsegnn.data.dataset import ENCODING_VERSION, MASKS, Dataset, from_data
+from sparsegnn.data.graph import RawGraph, to_dataset
+from sparsegnn.data.limits import DataError
+from sparsegnn.data.options import TableOptions
+from sparsegnn.data.planetoid import read_planetoid
 
 BUNDLED = ("cora", "citeseer", "pubmed")
 # What NumPy, SciPy, Arrow and the decompressors raise on a damaged file.

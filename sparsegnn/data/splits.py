@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .limits import DataError
+from sparsegnn.data.limits import DataError
 
 TRAIN, VAL, TEST = range(3)
 
