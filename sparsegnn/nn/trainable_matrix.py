@@ -51,8 +51,5 @@ class TrainableSparseMatrix(StoredPattern):
     def mm(self, x: Tensor) -> Tensor:
         return self(x)
 
-    def __matmul__(self, x: Tensor) -> Tensor:
-        return self(x)
-
     def extra_repr(self) -> str:
         return f"shape={self.shape}, nnz={self.nnz}"

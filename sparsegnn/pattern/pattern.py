@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from sparsegnn.pattern.cache import cached, checked, resolve
-from sparsegnn.pattern.modes import is_batched, tracing, transformed, unwrapped
+from sparsegnn.pattern.modes import is_batched, lasting, tracing, transformed, unwrapped
+from sparsegnn.pattern.structure import check_size
 from sparsegnn.pattern.traced import AnyStructure, Traced, checked_rows
 
 
@@ -83,6 +84,9 @@ class Pattern:
         # Copies, since sharing a tensor with another process moves its memory and opens it to writes.
         return Pattern, (self.structure.row.clone(), self.structure.col.clone(), self.shape)
 
+    def __setstate__(self, state: object) -> None:
+        raise TypeError("a Pattern is loaded through its constructor, which checks it")
+
     def __repr__(self) -> str:
         return f"Pattern(shape={self.shape}, nnz={self.nnz}, device='{self.device}')"
 
@@ -139,6 +143,7 @@ def check_shape(shape: Sequence[int]) -> tuple[int, int]:
         raise ValueError(f"shape must be two sizes of at least 0, got {tuple(shape)}")
     if tracing():  # sizes may be symbolic
         return shape[0], shape[1]
+    check_size((shape[0], shape[1]), 0)
     return operator.index(shape[0]), operator.index(shape[1])
 
 
@@ -167,7 +172,9 @@ def _flatten(pattern: Pattern) -> tuple[dict[str, Any], None]:
         return vars(pattern), None
     row, col = pattern.structure.row, pattern.structure.col
     # The shape travels as that of an empty tensor, so that an exported program can leave it dynamic.
-    return {"_row": row, "_col": col, "_size": row.new_empty((*pattern.shape, 0))}, None
+    shape = (*pattern.shape, 0)
+    size = row.new_empty(shape) if tracing() else lasting(lambda: unwrapped(row).new_empty(shape))
+    return {"_row": row, "_col": col, "_size": size}, None
 
 
 def _unflatten(leaves: Iterable[Any], context: None) -> Pattern:
@@ -185,3 +192,4 @@ def _unflatten(leaves: Iterable[Any], context: None) -> Pattern:
 
 
 register_tree(Pattern, _flatten, _unflatten)
+torch.serialization.add_safe_globals([Pattern])

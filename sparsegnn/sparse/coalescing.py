@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.pattern import AnyStructure, Pattern, Structure, Traced, resolve, structure_of
+from sparsegnn.sparse.formats import is_diagonal
 from sparsegnn.sparse.matrix import SparseMatrix
 from sparsegnn.sparse.segments import add_into
 
@@ -26,7 +27,7 @@ def merge_of(structure: AnyStructure) -> Merge | None:
 
 
 def coalesce(A: SparseMatrix) -> SparseMatrix:
-    merge = merge_of(structure_of(A.pattern))
+    merge = None if is_diagonal(A._origin) else merge_of(structure_of(A.pattern))
     if merge is None:
         return A
     return SparseMatrix(Pattern.wrap(merge.merged), add_into(merge.slots, merge.merged.nnz, A.val))

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegnn.pattern import Pattern, Structure, Traced, tracing
-from sparsegnn.pattern.modes import lasting
+from sparsegnn.pattern import Pattern
 from sparsegnn.pattern.pattern import check_index, check_shape, structure_of_entries
-from sparsegnn.sparse.formats import Origin, from_compressed
+from sparsegnn.sparse.formats import Origin, from_compressed, unchecked
 from sparsegnn.sparse.matrix import SparseMatrix
 
 Shape = Sequence[int]
@@ -33,10 +32,12 @@ def from_csr(
     indptr: Tensor, indices: Tensor, val: Tensor | None = None, shape: Shape | None = None
 ) -> SparseMatrix:
     """The matrix whose row i has the columns and the values at `indptr[i]:indptr[i + 1]`."""
-    size = (len(indptr) - 1, extent("indices", indices)) if shape is None else check_shape(shape)
+    size = (indptr.shape[0] - 1, extent("indices", indices)) if shape is None else check_shape(shape)
     pattern = from_compressed(indptr, indices, size)
     whole = indptr.shape[0] == size[0] + 1
-    return SparseMatrix(pattern, or_ones(val, pattern), Origin("csr", (indptr, indices)) if whole else None)
+    return SparseMatrix(
+        pattern, or_ones(val, pattern), origin=Origin("csr", (indptr, indices)) if whole else None
+    )
 
 
 def from_csc(
@@ -48,14 +49,14 @@ def from_csc(
 
 def diag(val: Tensor, shape: Shape | None = None) -> SparseMatrix:
     """The matrix with `val`, [N] or [N, D], down its diagonal. `shape` defaults to (N, N)."""
-    size = check_shape((len(val), len(val)) if shape is None else shape)
+    size = check_shape((val.shape[0], val.shape[0]) if shape is None else shape)
     count = torch.sym_min(*size)
-
-    def build() -> Structure | Traced:
-        index = torch.arange(count, dtype=torch.int32, device=val.device)
-        return Traced(index, index, *size) if tracing() else Structure.of(index, index, size, loops=count)
-
-    return SparseMatrix(Pattern.wrap(build() if tracing() else lasting(build)), val, Origin("diag"))
+    if val.shape[:1] != (count,):
+        raise ValueError(
+            f"val must have shape [{count}] or [{count}, D] for shape {size}, got {list(val.shape)}"
+        )
+    index = torch.arange(count, dtype=torch.int32, device=val.device)
+    return SparseMatrix(Pattern.wrap(unchecked(index, index, size)), val, origin=Origin("diag"))
 
 
 def identity(
@@ -70,7 +71,7 @@ def _from_origin(origin: Origin, val: Tensor | None, shape: Shape | None) -> Spa
     row, col = origin.tensors[:2]
     size = (extent("row", row), extent("col", col)) if shape is None else shape
     pattern = Pattern.wrap(structure_of_entries(row, col, size))
-    return SparseMatrix(pattern, or_ones(val, pattern), origin)
+    return SparseMatrix(pattern, or_ones(val, pattern), origin=origin)
 
 
 def index_pairs(name: str, indices: Tensor) -> Tensor:
@@ -89,3 +90,6 @@ def extent(name: str, index: Tensor) -> int:
 
 def or_ones(val: Tensor | None, pattern: Pattern) -> Tensor:
     return torch.ones(pattern.nnz, device=pattern.device) if val is None else val
+
+
+torch.serialization.add_safe_globals([SparseMatrix, diag])

@@ -74,7 +74,8 @@ def from_dgl(graph: Any, weight: str | Tensor | None = None, etype: Any = None) 
     relation = graph.to_canonical_etype(etype)
     val = graph.edges[relation].data[weight] if isinstance(weight, str) else weight
     shape = graph.num_src_nodes(relation[0]), graph.num_dst_nodes(relation[2])
-    return from_coo(*graph.edges(order="eid", etype=relation), val, shape)  # type: ignore[call-arg]
+    sources, targets = graph.formats("coo").edges(order="eid", etype=relation)  # only COO lists them by id
+    return from_coo(sources, targets, val, shape)
 
 
 def to_dgl(A: SparseMatrix, weight: str | None = "weight") -> Any:

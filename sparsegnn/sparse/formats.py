@@ -11,11 +11,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from sparsegnn.kernels import backend_for
+from sparsegnn.kernels import Csr, backend_for
 from sparsegnn.kernels.reference import DIFFERENTIABLE
-from sparsegnn.pattern import Pattern, Structure, Traced, structure_of, transformed
+from sparsegnn.pattern import AnyStructure, Pattern, Structure, Traced, structure_of, transformed
 from sparsegnn.pattern.modes import lasting, tracing, unwrapped
 from sparsegnn.pattern.pattern import check_index, structure_of_entries
+from sparsegnn.sparse.conditions import provided
 
 
 class Origin(NamedTuple):
@@ -72,9 +73,28 @@ def stacked(pattern: Pattern, origin: Origin | None) -> Tensor:
 def compressed(pattern: Pattern, origin: Origin | None) -> tuple[Tensor, Tensor, Tensor | None]:
     if given := _given(pattern, origin, "csr"):
         return given[0], given[1], None
+    indptr, indices, order = csr_of(pattern)
+    return indptr.long(), indices.long(), None if order is None else order.long()
+
+
+def csr_of(pattern: Pattern) -> Csr:
+    """Internal tensors, never to be written to or handed out."""
     structure = structure_of(pattern)
-    csr = DIFFERENTIABLE.compress(structure) if isinstance(structure, Traced) else structure.csr  # type: ignore[arg-type]
-    return csr.indptr.long(), csr.indices.long(), None if csr.order is None else csr.order.long()
+    if isinstance(structure, Structure):
+        return structure.csr
+    return DIFFERENTIABLE.compress(Traced(pattern.row.int(), pattern.col, *pattern.shape))  # type: ignore[arg-type]
+
+
+def unchecked(row: Tensor, col: Tensor, shape: tuple[int, int]) -> AnyStructure:
+    """The structure of fresh indices that were computed from checked ones."""
+    if tracing():
+        return Traced(row, col, *shape)
+    return lasting(lambda: Structure.of(_private(row), _private(col), shape))
+
+
+def _private(index: Tensor) -> Tensor:
+    index = unwrapped(index)
+    return index.to(torch.int32, copy=index.is_inference())
 
 
 # For the memory of each `indptr`: a copy to compare it with, and the row of each entry.
@@ -92,7 +112,7 @@ def from_compressed(indptr: Tensor, indices: Tensor, shape: Sequence[int]) -> Pa
         )
     nnz = indices.shape[0]
     if tracing():
-        torch._assert_async(_ascends(indptr, nnz), "indptr must rise from 0 to the number of entries")
+        indptr = provided(_ascends(indptr, nnz), indptr, "indptr must rise from 0 to the number of entries")
         row = torch.searchsorted(indptr[1:], torch.arange(nnz, device=indptr.device), right=True)
     else:
         row = lasting(lambda: _expand(unwrapped(indptr), nnz))

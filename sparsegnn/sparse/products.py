@@ -9,6 +9,7 @@ from torch import Tensor
 from sparsegnn import ops
 from sparsegnn.sparse.construction import index_pairs, spmatrix
 from sparsegnn.sparse.matrix import SparseMatrix, require_matrix, val_like
+from sparsegnn.sparse.sparse_product import spspmm
 from sparsegnn.sparse.torch_layouts import from_torch_sparse
 
 
@@ -46,7 +47,7 @@ def matmul(A: SparseMatrix | Tensor, B: SparseMatrix | Tensor) -> Any:
     """A @ B for any mix of sparse and dense. The result is sparse when both are."""
     A, B = _as_matrix(A), _as_matrix(B)
     if isinstance(A, SparseMatrix):
-        return spmm(A, B)
+        return spspmm(A, B) if isinstance(B, SparseMatrix) else spmm(A, B)
     return _dense_times_sparse(A, B) if isinstance(B, SparseMatrix) else torch.matmul(A, B)
 
 

@@ -1,0 +1,32 @@
+"""Remembering the structure that two patterns give together."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import ref
+
+from sparsegnn.pattern import AnyStructure, Traced
+from sparsegnn.pattern.modes import lasting
+
+Result = TypeVar("Result")
+
+_PARTNERS = 4
+
+
+def for_pair(name: str, first: AnyStructure, second: AnyStructure, build: Callable[[], Result]) -> Result:
+    """`build()`, kept on `first` from the second time that it meets `second`.
+
+    A training loop then builds twice in all, while a single `P = P @ A` chain does not keep every power alive.
+    """
+    if isinstance(first, Traced) or isinstance(second, Traced):
+        return build()
+    met: dict[tuple[int, bool], tuple[Any, Any]] = first.derived(name, dict)
+    key = id(second.memo), second.flipped
+    partner, result = met.pop(key, (lambda: None, None))
+    known = partner() is second.memo
+    if not known or result is None:
+        result = lasting(build)
+    met[key] = ref(second.memo), result if known else None
+    for age, (old, (partner, _)) in enumerate(reversed(list(met.items()))):
+        if age >= _PARTNERS or partner() is None:
+            met.pop(old, None)
+    return result
