@@ -73,7 +73,7 @@ LAYERS = {
     "MixHopConv": ((WIDTH, 3), [{"powers": [3, 1]}, {"add_self_loops": False, "bias": False}]),
     "SimpleConv": ((), [{"combine_root": root} for root in ("sum", "cat", "self_loop")]),
     "GatedGraphConv": ((15, 2), [{"bias": False}]),
-    "ClusterGCNConv": ((WIDTH, 3), [{"diag_lambda": 0.4}, {"add_self_loops": False}]),
+    "ClusterGCNConv": ((WIDTH, 3), [{"diag_lambda": 0.4}]),
 }
 ATTENTION = ["GATConv", "GATv2Conv", "TransformerConv"]
 BIPARTITE = ["SAGEConv", "GraphConv", "GINConv", "SimpleConv", *ATTENTION]
@@ -136,9 +136,7 @@ def assert_same(mine, theirs, out, expected, inputs):
     torch.testing.assert_close(out, expected)
     grad, inputs = torch.randn_like(out), [x for x in inputs if x.requires_grad]
     got, wanted = (
-        torch.autograd.grad(
-            y, [*inputs, *layer.parameters()], grad, materialize_grads=True, retain_graph=True
-        )
+        torch.autograd.grad(y, [*inputs, *layer.parameters()], grad, materialize_grads=True)
         for layer, y in ((mine, out), (theirs, expected))
     )
     torch.testing.assert_close(got, wanted)

@@ -21,6 +21,7 @@ from layer_cases import (
     takes,
     twins,
 )
+from torch_geometric.utils import add_remaining_self_loops
 
 import sparsegnn
 import sparsegnn.nn as ours
@@ -184,3 +185,8 @@ def test_cached_smoothing_is_reused_and_never_stale(native, name):
     for array in x.numpy(), weight.numpy(), weight.numpy():
         array[1] += 1
         compare(mine, theirs, x, edge_index, edge_weight=weight)
+
+
+def test_cluster_gcn_with_its_own_loops():
+    edge_index = add_remaining_self_loops(messy_graph(), num_nodes=11)[0]  # PyG needs one on every node
+    compare(*twins("ClusterGCNConv", add_self_loops=False, diag_lambda=0.4), features(11, WIDTH), edge_index)

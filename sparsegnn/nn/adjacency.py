@@ -67,25 +67,32 @@ class Adjacency:
             structure=structure.without_loops(kept.shape[0]), values=values, mask=mask, features=features
         )
 
-    def plus_loops(self, weights: Tensor | None = None) -> "Adjacency":
-        """Append a self-loop for every node, beside any that it has. They weigh `weights`, or 1."""
-        structure, values, mask = self.structure, self.values, self.mask
+    def plus_loops(self, weights: Tensor | None = None, mask: Tensor | None = None) -> "Adjacency":
+        """Append a self-loop for every node, beside any that it has. `weights` and `mask` default to ones."""
+        structure, values = self.structure, self.values
         nodes = torch.sym_min(*structure.shape)
         if weights is not None or values is not None:
             values = torch.cat([self.weights(), self.full(nodes, 1) if weights is None else weights])
-        if mask is not None:
-            mask = torch.cat([mask, self.full(nodes, 1)])
+        if self.mask is not None:
+            mask = torch.cat([self.mask, self.full(nodes, 1) if mask is None else mask])
         return self.but(structure=structure.with_loops(), values=values, mask=mask)
 
     def with_loops(self, fill: float = 1.0, per_entry: bool = False) -> "Adjacency":
         """One self-loop per node, after the other entries. A node's last own loop keeps its weight."""
-        structure, weights = self.structure, None
-        if self.values is not None or fill != 1:
-            weights = self.full(torch.sym_min(*structure.shape), fill)
-            if structure.may_have_loops and structure.nnz != 0:
-                last = structure.derived("last loops", lambda: _last_loops(structure))
-                weights = torch.where(last < 0, weights, self.weights().index_select(0, last.clamp(min=0)))
-        return self.without_loops(per_entry or weights is not None).plus_loops(weights)
+        weights = None if self.values is None and fill == 1 else self._of_loops(self.weights(), fill)
+        mask = None
+        if self.mask is not None:  # PyG masks self-loops only in a graph that has them all
+            complete = (self.structure.row == self.structure.col).sum() == min(self.structure.shape)
+            mask = torch.where(complete, self._of_loops(self.mask, 1), 1)
+        return self.without_loops(per_entry or weights is not None).plus_loops(weights, mask)
+
+    def _of_loops(self, per_entry: Tensor, fill: float) -> Tensor:
+        """For each node, the number that its last self-loop has, or `fill`."""
+        structure = self.structure
+        if not structure.may_have_loops:
+            return self.full(torch.sym_min(*structure.shape), fill)
+        last = structure.derived("last loops", lambda: _last_loops(structure))
+        return torch.cat([self.full(1, fill), per_entry]).index_select(0, last + 1)
 
     # Weights
 
@@ -150,9 +157,6 @@ class Adjacency:
         return matrix.scaled(scale, scale)
 
     # Products
-
-    def __matmul__(self, x: Tensor) -> Tensor:
-        return self.apply(x)
 
     def apply(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         """self @ x + addend, with the nodes of x along `node_dim`."""

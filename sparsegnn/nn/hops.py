@@ -14,7 +14,7 @@ def polynomial(adjacency: Adjacency, x: Tensor, coefficients: Sequence[float]) -
     """The sum of coefficients[k] * A^k x."""
     total = None
     for hop, coefficient in enumerate(coefficients):
-        x = adjacency @ x if hop else x
+        x = adjacency.apply(x) if hop else x
         if coefficient == 1 and total is None:
             total = x
         elif coefficient:

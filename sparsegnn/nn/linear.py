@@ -84,9 +84,9 @@ def neighbours_and_root(
     target: Features | None,
     root: torch.nn.Module | None,
 ) -> Tensor:
-    """module(adjacency @ source) + root(target), in the cheaper order."""
+    """module(A source) + root(target), in the cheaper order."""
     if not maps_first(adjacency, source, module, otherwise=False):
-        out = linear(module, adjacency @ dense(source))
+        out = linear(module, adjacency.apply(dense(source)))
         return out if target is None or root is None else out + linear(root, target)
     addend: Tensor | None = module.bias  # type: ignore[assignment]
     if target is not None and root is not None:

@@ -33,7 +33,10 @@ class ChebConv(Layer, torch_geometric.nn.ChebConv):
         else:
             hop, before, out = dense(x), None, linear(lins[0], x)
             for lin in lins[1:]:
-                hop, before = laplacian @ hop if before is None else 2 * (laplacian @ hop) - before, hop
+                hop, before = (
+                    laplacian.apply(hop) if before is None else 2 * laplacian.apply(hop) - before,
+                    hop,
+                )
                 out = out + linear(lin, hop)
         return out if self.bias is None else out + self.bias
 

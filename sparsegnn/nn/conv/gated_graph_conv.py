@@ -18,6 +18,6 @@ class GatedGraphConv(Layer, torch_geometric.nn.GatedGraphConv):
         adjacency = self.adjacency(edge_index, x, edge_weight)
         state = torch.nn.functional.pad(dense(x), (0, self.out_channels - x.shape[-1]))
         for weight in self.weight.unbind():
-            messages = adjacency @ affine(state, weight.T)
+            messages = adjacency.apply(affine(state, weight.T))
             state = self.rnn(messages.flatten(0, -2), state.flatten(0, -2)).view(state.shape)
         return state

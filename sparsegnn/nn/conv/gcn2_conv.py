@@ -21,7 +21,7 @@ class GCN2Conv(Layer, torch_geometric.nn.GCN2Conv):
         adjacency, initial = adjacency.times(1 - self.alpha), self.alpha * dense(x_0)[: x.shape[0]]
         if self.weight2 is None:
             return self._mix(adjacency.apply(dense(x), initial), self.weight1)
-        return self._mix(adjacency @ dense(x), self.weight1) + self._mix(initial, self.weight2)
+        return self._mix(adjacency.apply(dense(x)), self.weight1) + self._mix(initial, self.weight2)
 
     def _mix(self, x: Tensor, weight: Tensor) -> Tensor:
         identity = torch.eye(self.channels, dtype=weight.dtype, device=weight.device)

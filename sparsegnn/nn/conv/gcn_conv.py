@@ -17,4 +17,4 @@ class GCNConv(Layer, torch_geometric.nn.GCNConv):
             adjacency = adjacency.normalized(self.add_self_loops, fill=2.0 if self.improved else 1.0)
         if maps_first(adjacency, x, self.lin, otherwise=True) or self.lin.bias is not None:
             return adjacency.apply(linear(self.lin, x), self.bias)
-        return affine(adjacency @ dense(x), self.lin.weight, self.bias)
+        return affine(adjacency.apply(dense(x)), self.lin.weight, self.bias)

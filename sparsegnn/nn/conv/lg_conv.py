@@ -13,4 +13,4 @@ class LGConv(Layer, torch_geometric.nn.LGConv):
         if self.detour():
             return self.via_pyg(x, edge_index, edge_weight=edge_weight)
         adjacency = self.adjacency(edge_index, x, edge_weight)
-        return (adjacency.normalized(loops=False) if self.normalize else adjacency) @ dense(x)
+        return (adjacency.normalized(loops=False) if self.normalize else adjacency).apply(dense(x))

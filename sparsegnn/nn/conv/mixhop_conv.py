@@ -25,7 +25,7 @@ class MixHopConv(Layer, torch_geometric.nn.MixHopConv):
         else:
             hops = [dense(x)]
             for _ in range(max(self.powers)):
-                hops.append(adjacency @ hops[-1])
+                hops.append(adjacency.apply(hops[-1]))
             outs = [linear(lin, hops[power]) for power, lin in zip(self.powers, lins, strict=True)]
         out = torch.cat(outs, -1)
         return out if self.bias is None else out + self.bias

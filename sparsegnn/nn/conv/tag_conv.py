@@ -23,6 +23,6 @@ class TAGConv(Layer, torch_geometric.nn.TAGConv):
         else:
             out, hop = linear(lins[0], x), dense(x)
             for lin in lins[1:]:
-                hop = adjacency @ hop
+                hop = adjacency.apply(hop)
                 out = out + linear(lin, hop)
         return out if self.bias is None else out + self.bias
