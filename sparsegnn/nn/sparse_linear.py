@@ -6,6 +6,7 @@ from torch import Tensor
 from sparsegnn.nn.stored_pattern import StoredPattern
 from sparsegnn.pattern import Pattern
 from sparsegnn.sparse import SparseMatrix
+from sparsegnn.sparse.batch_product import linear as sparse_linear
 
 
 class SparseLinear(StoredPattern):
@@ -62,8 +63,10 @@ class SparseLinear(StoredPattern):
         return SparseMatrix(self.pattern, self.values)
 
     def forward(self, x: Tensor) -> Tensor:
-        out = x @ self.matrix().T
-        return out if self.bias is None else out + self.bias
+        device = x.device.type
+        if x.dtype is torch.float32 and torch.is_autocast_enabled(device):  # as nn.Linear does
+            x = x.to(torch.get_autocast_dtype(device))
+        return sparse_linear(x, self.pattern, self.values, self.bias)
 
     def extra_repr(self) -> str:
         return (

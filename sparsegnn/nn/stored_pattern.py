@@ -1,20 +1,20 @@
 """A module that owns a sparse pattern."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from sparsegnn.pattern import Pattern, Traced, tracing, transformed
-from sparsegnn.pattern.cache import owned
+from sparsegnn.pattern.cache import claim, owned
 from sparsegnn.pattern.modes import is_batched, lasting, unwrapped
 
 
 class StoredPattern(torch.nn.Module):
     """Keeps a pattern in two buffers: `indices`, [2, E] with rows first, and `pattern_shape`, [2].
 
-    Whatever moves, copies, swaps or broadcasts buffers therefore does the same to the pattern. A subclass lists in
-    `per_entry` its parameters and buffers of shape [E, ...], which follow the E of a state dict that is loaded.
+    Whatever moves, copies, swaps or broadcasts buffers therefore does the same to the pattern. A subclass
+    lists in `per_entry` its tensors of shape [E, ...], which follow the E of a state dict that is loaded.
     """
 
     per_entry: tuple[str, ...] = ()
@@ -26,6 +26,7 @@ class StoredPattern(torch.nn.Module):
         self.shape = pattern.shape
         self.register_buffer("indices", lasting(lambda: torch.stack([pattern.row, pattern.col])))
         self.register_buffer("pattern_shape", torch.tensor(pattern.shape, device=pattern.device))
+        claim(self.indices)
 
     @property
     def pattern(self) -> Pattern:
@@ -45,23 +46,32 @@ class StoredPattern(torch.nn.Module):
         self.indices = lasting(lambda: indices.to(device, torch.int64, copy=True).contiguous())
         for name, new in per_entry.items():
             _refill(getattr(self, name), new)
+        claim(self.indices)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        claim(self.indices)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        claim(self.indices)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
         if prefix + "indices" in state_dict:
-            per_entry = {name: state_dict.get(prefix + name, getattr(self, name)) for name in self.per_entry}
+            per_entry: Any = {name: state_dict.get(prefix + name) for name in self.per_entry}
             indices = state_dict[prefix + "indices"]
             try:
                 self._check_stored(indices, state_dict.get(prefix + "pattern_shape"), per_entry)
             except (TypeError, ValueError, IndexError) as error:
-                args[-1].append(
-                    f"the sparse pattern in {prefix}indices cannot be loaded: {error}"
-                )  # error_msgs
+                error_messages = args[-1]
+                error_messages.append(f"the sparse pattern in {prefix}indices cannot be loaded: {error}")
                 return
             if indices.shape != self.indices.shape:
                 self.replace_entries(indices, **per_entry)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def _check_stored(self, indices: Tensor, shape: Tensor | None, per_entry: dict[str, Tensor]) -> None:
+    def _check_stored(self, indices: Tensor, shape: Tensor | None, per_entry: dict[str, Any]) -> None:
         if shape is not None and shape.tolist() != list(self.shape):
             raise ValueError(f"its shape is {shape.tolist()}, but this module's is {list(self.shape)}")
         if not isinstance(indices, Tensor) or indices.dim() != 2 or len(indices) != 2:
@@ -70,6 +80,8 @@ class StoredPattern(torch.nn.Module):
             )
         nnz = Pattern(indices[0], indices[1], self.shape).nnz
         for name, tensor in per_entry.items():
+            if not isinstance(tensor, Tensor):
+                raise ValueError(f"{name} is missing, and the present one belongs to other entries")
             if list(tensor.shape) != (wanted := [nnz, *getattr(self, name).shape[1:]]):
                 raise ValueError(f"{name} must have shape {wanted}, got {list(tensor.shape)}")
 

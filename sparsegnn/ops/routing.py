@@ -14,7 +14,7 @@ from torch import Tensor
 from sparsegnn.kernels import backend_named, chosen
 from sparsegnn.kernels.reference import DIFFERENTIABLE
 from sparsegnn.pattern import AnyStructure, Traced, resolve, transformed
-from sparsegnn.pattern.modes import is_batched_gradient
+from sparsegnn.pattern.modes import ON_HOST, is_batched_gradient
 
 _HANDLE = "Tensor row, Tensor col, SymInt rows, SymInt cols, str steps, SymInt kept, str backend"
 _HANDLE_SIZE = 7
@@ -49,7 +49,11 @@ class Operator:
             return kernel(resolve(row, col, rows, cols, steps), *args)
 
         op = torch.library.custom_op(
-            f"sparsegnn::{name}", run, mutates_args=(), schema=f"({_HANDLE}, {schema}".replace(", )", ")")
+            f"sparsegnn::{name}",
+            run,
+            mutates_args=(),
+            tags=ON_HOST,
+            schema=f"({_HANDLE}, {schema}".replace(", )", ")"),
         )
         op.register_fake(lambda *args: fake(Traced(*args[:6]), *args[_HANDLE_SIZE:]))
         if backward is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import NoReturn
+from typing import Any, NoReturn
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import torch
@@ -20,7 +20,7 @@ _seen: WeakKeyDictionary[object, dict[tuple[int, ...], Structure]] = WeakKeyDict
 # Private copies, by address. A memo lives no longer than its copy, so a hit here needs no comparison.
 _private: WeakValueDictionary[tuple[object, ...], Memo] = WeakValueDictionary()
 # Module buffers, with the state in which each was last compared.
-_owned: WeakKeyDictionary[torch.UntypedStorage, tuple[object, ref[Tensor], Structure]] = WeakKeyDictionary()
+_owned: WeakKeyDictionary[torch.UntypedStorage, tuple[object, ref[Tensor], Any]] = WeakKeyDictionary()
 
 _STEPS: dict[str, Callable[[Structure], Structure]] = {
     "T": attrgetter("T"),
@@ -75,6 +75,11 @@ def cached(row: Tensor, col: Tensor, shape: tuple[int, int], owner: object = Non
     return found
 
 
+def claim(indices: Tensor) -> None:
+    """Tell `resolve` that a compiled program which reads these [2, E] indices may go through `owned`."""
+    _owned.setdefault(indices.untyped_storage(), (None, ref(indices), None))
+
+
 def owned(indices: Tensor, shape: tuple[int, int]) -> Structure:
     """`cached` for a module's [2, E] buffer. It is compared only after torch has recorded a write to it."""
     if indices.is_inference():  # which has no version
@@ -86,12 +91,21 @@ def owned(indices: Tensor, shape: tuple[int, int]) -> Structure:
     return entry[2]
 
 
+def _buffer_of(row: Tensor, col: Tensor) -> Tensor | None:
+    """The claimed buffer whose two rows these are."""
+    entry = _owned.get(row.untyped_storage())
+    buffer = None if entry is None else entry[1]()
+    return buffer if buffer is not None and row.is_set_to(buffer[0]) and col.is_set_to(buffer[1]) else None
+
+
 def resolve(row: Tensor, col: Tensor, rows: int, cols: int, steps: str) -> Structure:
     """The structure that a `Traced` with these fields stands for."""
     if (memo := _private.get(_private_key(row, col, (rows, cols)))) is not None:
         structure = Structure(row, col, (rows, cols), memo)
     elif (memo := _private.get(_private_key(col, row, (cols, rows)))) is not None:
         structure = Structure(row, col, (rows, cols), memo, flipped=True)
+    elif (buffer := _buffer_of(row, col)) is not None:
+        structure = owned(buffer, (rows, cols))
     else:
         structure = cached(row, col, (rows, cols))
     for step in steps:

@@ -9,6 +9,9 @@ from torch.autograd import forward_ad
 
 Result = TypeVar("Result")
 
+# For every library operator. It decides on the host what to run, which a replayed CUDA graph would skip.
+ON_HOST = (torch.Tag.cudagraph_unsafe,)
+
 
 def tracing() -> bool:
     """Whether calls are being recorded: by `torch.compile`, `torch.export`, `jit.trace` or a dispatch mode."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.pattern.cache import resolve
-from sparsegnn.pattern.modes import tracing
+from sparsegnn.pattern.modes import ON_HOST, tracing
 from sparsegnn.pattern.structure import Structure
 
 Result = TypeVar("Result")
@@ -107,7 +107,7 @@ def checked_rows(structure: AnyStructure) -> Tensor:
     return structure.row.to(torch.int64, copy=True)
 
 
-@torch.library.custom_op("sparsegnn::rows", mutates_args=())
+@torch.library.custom_op("sparsegnn::rows", mutates_args=(), tags=ON_HOST)
 def _rows(row: Tensor, col: Tensor, rows: int, cols: int, steps: str, kept: int) -> Tensor:
     return resolve(row, col, rows, cols, steps).row.long()
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.pattern import AnyStructure, Pattern, Structure, Traced, resolve, structure_of
+from sparsegnn.pattern.modes import ON_HOST
 from sparsegnn.sparse.formats import is_diagonal
 from sparsegnn.sparse.matrix import SparseMatrix
 from sparsegnn.sparse.segments import add_into
@@ -75,7 +76,7 @@ def _merge(structure: Structure) -> Merge | None:
     return Merge(from_keys(distinct, structure.shape), torch.empty_like(runs).scatter_(0, order, runs))
 
 
-@torch.library.custom_op("sparsegnn::merge", mutates_args=())
+@torch.library.custom_op("sparsegnn::merge", mutates_args=(), tags=ON_HOST)
 def _traced_merge(row: Tensor, col: Tensor, rows: int, cols: int) -> tuple[Tensor, Tensor, Tensor]:
     structure = resolve(row, col, rows, cols, "")
     merged, slots = merge_of(structure) or (structure, torch.arange(structure.nnz, device=row.device))

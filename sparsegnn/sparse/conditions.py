@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.pattern import tracing
+from sparsegnn.pattern.modes import ON_HOST
 
 
 def provided(condition: Tensor, x: Tensor, message: str) -> Tensor:
@@ -34,7 +35,7 @@ def _in_range(index: Tensor, size: int, name: str) -> Tensor:
     return index
 
 
-_traced_provided = torch.library.custom_op("sparsegnn::provided", _provided, mutates_args=())
+_traced_provided = torch.library.custom_op("sparsegnn::provided", _provided, mutates_args=(), tags=ON_HOST)
 _traced_provided.register_fake(lambda condition, x, message: x.new_empty(x.shape))
-_traced_in_range = torch.library.custom_op("sparsegnn::in_range", _in_range, mutates_args=())
+_traced_in_range = torch.library.custom_op("sparsegnn::in_range", _in_range, mutates_args=(), tags=ON_HOST)
 _traced_in_range.register_fake(lambda index, size, name: index.new_empty(index.shape, dtype=torch.int64))

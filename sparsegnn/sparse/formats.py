@@ -5,7 +5,7 @@ pattern. Nothing else reads them, so writing to them cannot change the matrix.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 from weakref import WeakKeyDictionary
 
 import torch
@@ -83,6 +83,15 @@ def csr_of(pattern: Pattern) -> Csr:
     if isinstance(structure, Structure):
         return structure.csr
     return DIFFERENTIABLE.compress(Traced(pattern.row.int(), pattern.col, *pattern.shape))  # type: ignore[arg-type]
+
+
+def on_cpu_kernels(structure: AnyStructure) -> TypeGuard[Structure]:
+    """Whether this call may work on raw memory with Numba."""
+    return (
+        isinstance(structure, Structure)
+        and not transformed()
+        and backend_for(structure.row.device).name == "cpu"
+    )
 
 
 def unchecked(row: Tensor, col: Tensor, shape: tuple[int, int]) -> AnyStructure:

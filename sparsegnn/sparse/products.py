@@ -1,12 +1,12 @@
 """Products with dense tensors. As in dgl.sparse, heads come last."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparsegnn import ops
+from sparsegnn.sparse.batch_product import linear
 from sparsegnn.sparse.construction import index_pairs, spmatrix
 from sparsegnn.sparse.matrix import SparseMatrix, require_matrix, val_like
 from sparsegnn.sparse.sparse_product import spspmm
@@ -48,7 +48,10 @@ def matmul(A: SparseMatrix | Tensor, B: SparseMatrix | Tensor) -> Any:
     A, B = _as_matrix(A), _as_matrix(B)
     if isinstance(A, SparseMatrix):
         return spspmm(A, B) if isinstance(B, SparseMatrix) else spmm(A, B)
-    return _dense_times_sparse(A, B) if isinstance(B, SparseMatrix) else torch.matmul(A, B)
+    if isinstance(B, SparseMatrix):
+        _require_dense("A", A)
+        return linear(A, B.pattern.T, _factors(B, A))
+    return torch.matmul(A, B)
 
 
 def sddmm(A: SparseMatrix, X1: Tensor, X2: Tensor) -> SparseMatrix:
@@ -99,21 +102,6 @@ def _sampled(A: SparseMatrix, X1: Tensor, X2: Tensor) -> Tensor:
         f"X1 and X2 must have shapes [{rows}, F] and [F, {cols}], [{rows}] and [{cols}], or [{rows}, F, H] and "
         f"[F, {cols}, H] for a {rows} x {cols} matrix, got {list(X1.shape)} and {list(X2.shape)}"
     )
-
-
-def _dense_times_sparse(X: Tensor, A: SparseMatrix) -> Tensor:
-    _require_dense("the left operand", X)
-    rows, cols = A.shape
-    if A.val.dim() != 1:
-        raise ValueError(
-            f"dense @ sparse needs one number for each entry, got val of shape {list(A.val.shape)}"
-        )
-    if X.dim() == 0 or X.shape[-1] != rows:
-        raise ValueError(
-            f"the left operand must have shape [..., {rows}] for a {rows} x {cols} matrix, got {list(X.shape)}"
-        )
-    flat = X.reshape(math.prod(X.shape[:-1]), rows)
-    return ops.spmm(A.pattern.T, _factors(A, X), flat.T).T.contiguous().view(*X.shape[:-1], cols)
 
 
 def _factors(A: SparseMatrix, X: Tensor) -> Tensor:

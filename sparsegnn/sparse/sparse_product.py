@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegnn.kernels import backend_for, sum_dtype
+from sparsegnn.kernels import sum_dtype
 from sparsegnn.pattern import AnyStructure, Pattern, Structure, structure_of, transformed
 from sparsegnn.pattern.modes import is_batched_gradient
 from sparsegnn.sparse.coalescing import merge_of
-from sparsegnn.sparse.formats import is_diagonal, unchecked
+from sparsegnn.sparse.formats import is_diagonal, on_cpu_kernels, unchecked
 from sparsegnn.sparse.matrix import SparseMatrix, require_matrix, val_like
 from sparsegnn.sparse.pairs import for_pair
 from sparsegnn.sparse.segments import add_into, entries_in, spread
@@ -43,13 +43,7 @@ def spspmm(A: SparseMatrix, B: SparseMatrix) -> SparseMatrix:
     a, b, dtype = structure_of(A.pattern), structure_of(B.pattern), torch.promote_types(A.dtype, B.dtype)
     wide = sum_dtype(dtype) if dtype.is_floating_point else dtype
     left, right = A.val.to(wide), B.val.to(wide)
-    on_kernels = dtype.is_floating_point and not transformed()
-    if (
-        isinstance(a, Structure)
-        and isinstance(b, Structure)
-        and on_kernels
-        and backend_for(A.device).name == "cpu"
-    ):
+    if dtype.is_floating_point and on_cpu_kernels(a) and on_cpu_kernels(b):
         from sparsegnn.sparse import gustavson  # Numba takes a while to import
 
         c = for_pair("product", a, b, lambda: gustavson.structure_of_product(a, b))

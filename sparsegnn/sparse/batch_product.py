@@ -1,0 +1,103 @@
+"""x @ W.T + bias for a batch of dense rows x and a sparse W.
+
+SpMM wants the batch as its width, so x is transposed on the way in and the result on the way out. On the CPU this
+goes slab by slab: a transposed slab stays in the cache while every entry of W gathers from it.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsegnn.kernels import backend_named, sum_dtype
+from sparsegnn.ops.checks import cast, check, coefficients
+from sparsegnn.ops.linear import SPMM
+from sparsegnn.pattern import Pattern, Structure, structure_of, transformed
+from sparsegnn.pattern.modes import is_batched_gradient
+from sparsegnn.sparse.formats import on_cpu_kernels
+
+_SLAB = 1 << 17  # numbers: half of a core's second-level cache
+
+
+def linear(x: Tensor, pattern: Pattern, values: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x is [..., M], the pattern is N x M, values are [E] and bias is [N]; the result is [..., N]."""
+    structure = structure_of(pattern)
+    rows, cols = structure.shape
+    check(structure, "the dense input", x, getattr(x, "shape", ()))
+    if x.dim() == 0 or x.shape[-1] != cols:
+        raise ValueError(f"the dense input must have shape [..., {cols}], got {list(x.shape)}")
+    check(structure, "values", values, (structure.nnz,))
+    flat, values = x.reshape(math.prod(x.shape[:-1]), cols), coefficients("values", values, x)
+    if bias is not None:
+        check(structure, "bias", bias, (rows,))
+        bias = coefficients("bias", bias, x)
+    if on_cpu_kernels(structure):
+        out = _BySlabs.apply(structure, cast(flat, sum_dtype(x.dtype)), values, bias)
+    else:
+        out = SPMM(structure, values, flat.T, None, None, None).T
+        out = (out if bias is None else out + bias).contiguous()
+    return cast(out, x.dtype).view(*x.shape[:-1], rows)
+
+
+def _slabs(structure: Structure, batch: int) -> Iterator[tuple[slice, int]]:
+    """Runs of the batch, each with the width it is padded to. Few widths mean few kernels to compile."""
+    step = max(_SLAB >> (max(structure.shape) - 1).bit_length(), 64)
+    for start in range(0, batch, step):
+        count = min(step, batch - start)
+        width = next((size for size in (1, 8, 16, 32, 64) if count <= size), count + -count % 128)
+        yield slice(start, start + count), width
+
+
+class _BySlabs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, structure: Structure, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+        from sparsegnn.sparse.slabs import empty, from_slab, to_slab  # Numba takes a while to import
+
+        ctx.structure = structure
+        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, values)
+        kernels, out = backend_named("cpu", x.device), empty((x.shape[0], structure.shape[0]), x.dtype)
+        for run, width in _slabs(structure, x.shape[0]):
+            from_slab(kernels.spmm(structure, values, to_slab(x[run], width)), out[run], bias)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        structure, (x, values), (_, need_x, need_values, need_bias) = (
+            ctx.structure,
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+        )
+        if torch.is_grad_enabled() or is_batched_gradient(grad) or transformed():
+            kept = [values, None if x is None else x.T, None, None, False]
+            needs = (need_values, need_x, False, False, False)
+            d_values, below, *_ = SPMM.differentiate("cpu", structure, needs, grad.T, kept)
+            d_x = None if below is None else below.T
+        else:
+            d_x, d_values = _gradients(structure, x, values, grad, need_x)
+        return None, d_x, d_values, grad.sum(0) if need_bias else None
+
+
+def _gradients(
+    structure: Structure, x: Tensor | None, values: Tensor, grad: Tensor, need_x: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients for x, if needed, and for the values, if x was kept."""
+    from sparsegnn.sparse.slabs import empty, from_slab, to_slab
+
+    kernels, batch = backend_named("cpu", grad.device), grad.shape[0]
+    d_x = empty((batch, structure.shape[1]), grad.dtype) if need_x else None
+    d_values = torch.zeros_like(values) if x is not None and batch == 0 else None
+    for run, width in _slabs(structure, batch):
+        above = to_slab(grad[run], width)
+        if x is not None and need_x:
+            share, below = kernels.spmm_backward(structure, values, to_slab(x[run], width), above, None, None)
+        elif x is not None:
+            share = kernels.sddmm(structure, above, to_slab(x[run], width))
+        elif need_x:
+            below = kernels.spmm(structure.T, values, above)
+        if x is not None:
+            d_values = share if d_values is None else d_values.add_(share)
+        if d_x is not None:
+            from_slab(below, d_x[run], None)
+    return d_x, d_values
