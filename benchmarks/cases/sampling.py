@@ -30,8 +30,11 @@ def _dgl_loader(graph: Graph, fanouts: list[int]) -> Any:
     """DGL lists fan-outs from the input layer. It draws anew at each hop for the nodes of earlier hops."""
     from dgl.dataloading import DataLoader, NeighborSampler
 
-    seeds, sampler = torch.arange(graph.nodes, dtype=torch.int32)[:SEEDS], NeighborSampler(fanouts[::-1])
-    return DataLoader(peers.dgl_graph(graph), seeds, sampler, batch_size=BATCH, shuffle=True)
+    seeds, sampler = torch.arange(graph.nodes)[:SEEDS], NeighborSampler(fanouts[::-1])
+    # int64: on an int32 graph DGL 1.1.3 soon returns blocks that lack most edges, and crashes in backward.
+    given = peers.dgl_graph(graph).long()
+    given.create_formats_()
+    return DataLoader(given, seeds, sampler, batch_size=BATCH, shuffle=True)
 
 
 def _draining(make: Any, graph: Graph, fanouts: list[int]) -> Run:

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch_geometric.loader
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch_geometric.data import Data
 from torch_geometric.sampler import BaseSampler, NodeSamplerInput, SamplerOutput
 from torch_geometric.sampler.base import SubgraphType
 
-from sparsegnn.data.sampler import sample
+from sparsegnn.data.sampler import Sampler
 from sparsegnn.pattern import Pattern
 
 # PyG's options that this loader lacks, with their defaults.
@@ -66,6 +67,12 @@ class NeighborLoader(torch_geometric.loader.NeighborLoader):
         seeds = None if input_nodes is None else _seeds(input_nodes, data.num_nodes)
         super().__init__(data, num_neighbors, seeds, neighbor_sampler=sampler, **kwargs)
 
+    def collate_fn(self, index: Tensor | list[int]) -> Any:
+        # NumPy reads a list several times faster than torch does.
+        return super().collate_fn(
+            torch.from_numpy(np.array(index, np.int64)) if isinstance(index, list) else index
+        )
+
 
 class _Sampler(BaseSampler):
     def __init__(
@@ -77,26 +84,24 @@ class _Sampler(BaseSampler):
         generator: torch.Generator | None,
     ) -> None:
         structure: Any = Pattern.from_edge_index(data.edge_index.cpu(), data.num_nodes).structure
-        self.indptr, self.indices, self.order = (
-            part if part is None else part.numpy() for part in structure.csr
-        )
+        indptr, indices, order = structure.csr
+        self.sampler = Sampler(indptr.numpy(), indices.numpy(), None if order is None else order.numpy())
         self.fanouts, self.replace, self.both_ways, self.generator = fanouts, replace, both_ways, generator
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"generator": None}
 
     def sample_from_nodes(self, index: NodeSamplerInput, **_: Any) -> SamplerOutput:
-        seeds = _seeds(index.node, len(self.indptr) - 1).numpy().reshape(-1)
+        seeds = _seeds(index.node, len(self.sampler.indptr) - 1).numpy().reshape(-1)
         # Workers hold equal copies of the generator, but DataLoader has seeded each worker's default from it.
         generator = None if torch.utils.data.get_worker_info() else self.generator
         key = int(torch.randint(2**63 - 1, (), generator=generator, device="cpu"))
-        drawn = sample(self.indptr, self.indices, seeds, self.fanouts, bool(self.replace), key)
-        edges = drawn.positions if self.order is None else self.order[drawn.positions]
+        drawn = self.sampler.sample(seeds, self.fanouts, bool(self.replace), key)
         out = SamplerOutput(
             node=torch.from_numpy(drawn.nodes),
             row=torch.from_numpy(drawn.source),
             col=torch.from_numpy(drawn.target),
-            edge=torch.from_numpy(edges).long(),
+            edge=torch.from_numpy(drawn.edges),
             num_sampled_nodes=drawn.nodes_per_hop,
             num_sampled_edges=drawn.edges_per_hop,
             metadata=(index.input_id, None),
