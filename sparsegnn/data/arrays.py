@@ -35,7 +35,7 @@ def read_matrix_market(path: Path) -> RawGraph:
     rows, columns, entries, *_ = scipy.io.mminfo(path)
     check_graph_size(max(rows, columns), entries)
     if entries > path.stat().st_size * (1 if path.suffix.lower() == ".mtx" else DEFLATE_RATIO):
-        raise DataError(f"{path} declares {entries:,} entries, more than a file of its size can hold")
+        raise DataError(f"it declares {entries:,} entries, more than a file of its size can hold")
     return _from_matrix(scipy.sparse.coo_array(scipy.io.mmread(path)))
 
 
@@ -43,7 +43,7 @@ def map_features(path: Path) -> np.memmap:
     """Map a feature matrix, after one pass in small pieces to see that it is finite."""
     x = np.load(path, mmap_mode="r")
     if x.ndim != 2 or x.dtype.kind not in "biuf" or not x.dtype.isnative or not x.size:
-        raise DataError(f"{path} must hold numbers of shape [N, F], got {x.dtype} {list(x.shape)}")
+        raise DataError(f"{path.name} must hold numbers of shape [N, F], got {x.dtype} {list(x.shape)}")
     order: Any = "C" if x.flags.c_contiguous else "F"
     with path.open("rb") as file:
         file.seek(x.offset)
@@ -51,7 +51,7 @@ def map_features(path: Path) -> np.memmap:
             finite = np.isfinite(np.fromfile(file, x.dtype, min(step, x.size - start)))
             if not finite.all():
                 row = np.unravel_index(start + finite.argmin(), x.shape, order)[0]
-                raise DataError(f"row {row} of {path} holds a number that is not finite")
+                raise DataError(f"row {row} of {path.name} holds a number that is not finite")
         # Copy-on-write, because torch has no read-only tensors. Linux would refuse such a map when it
         # is larger than RAM, unless told to reserve nothing for it.
         if sys.platform == "linux":
@@ -137,6 +137,8 @@ def _from_arrays(arrays: Mapping[str, np.ndarray]) -> RawGraph:
     raw.node_ids = _names(arrays, ("node_ids", "node_names"), raw)
     if raw.node_ids is not None and raw.node_ids.shape != (raw.nodes,):
         raise DataError(f"the node ids have shape {list(raw.node_ids.shape)}, for {raw.nodes:,} nodes")
+    if any(value is not None for value in (x, labels, raw.node_ids)):
+        raw.rows = raw.nodes if labels is None else len(labels)
     if labels is not None:
         raw.y, raw.class_names = _classes(labels, _names(arrays, ("class_names",), raw))
     masks = [np.array(arrays[key]) for name in MASKS for key in (name, name + "s") if key in arrays]

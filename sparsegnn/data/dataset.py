@@ -61,6 +61,12 @@ class Dataset:
         public = self.kind in ("bundled", "planetoid")
         return Split(train, val, test, "the public split" if public else "the data's own split")
 
+    def check_width(self, encoding: dict[str, Any]) -> None:
+        """Refuse features that a model trained under `encoding` cannot take."""
+        own, trained = self.encoding["features"], encoding["features"]
+        if own != trained:
+            raise DataError(f"{self.name} has {own:,} features, but the model was trained on {trained:,}")
+
 
 def from_data(data: Data, name: str = "graph", *, mapped: bool = False) -> Dataset:
     """Check a PyG `Data` and wrap it, without changing it. Its edges are used as they are.

@@ -24,6 +24,7 @@ class RawGraph:
     y: np.ndarray | None = None  # [N] indices into class_names, -1 where unlabelled
     class_names: list[str] = field(default_factory=list)
     node_ids: np.ndarray | None = None
+    rows: int | None = None  # how many nodes the source lists, if it lists them apart from the edges
     masks: list[np.ndarray] = field(default_factory=list)  # train, validation, test: [N] or [N, S]
     notes: list[str] = field(default_factory=list)
     encoding: dict[str, Any] = field(default_factory=dict)
@@ -33,7 +34,9 @@ def to_dataset(raw: RawGraph, kind: str, name: str, directed: bool, saved: dict[
     """Merge the edges, check everything, and number the classes as the `saved` encoding does."""
     if len(raw.class_names) > MAX_CLASSES:
         raise DataError(f"the labels have {len(raw.class_names):,} classes; the limit is {MAX_CLASSES:,}")
-    check_graph_size(raw.nodes, len(raw.source), 0 if raw.y is None else len(raw.y))
+    check_graph_size(
+        raw.nodes, len(raw.source), max(raw.rows or 0, len(raw.x) if isinstance(raw.x, np.ndarray) else 0)
+    )
     if scipy.sparse.issparse(raw.x):
         check_dense_size("features", raw.x.shape)
         raw.x = raw.x.astype(np.float32).toarray()
@@ -43,9 +46,8 @@ def to_dataset(raw: RawGraph, kind: str, name: str, directed: bool, saved: dict[
     masks = dict(zip(MASKS, raw.masks, strict=False))
     data = Data(x=raw.x, edge_index=edge_index, edge_weight=weight, y=raw.y, num_nodes=raw.nodes, **masks)
     dataset = from_data(data, name)
-    width = dataset.encoding["features"]
-    if saved is not None and width != saved["features"]:
-        raise DataError(f"{name} has {width:,} features, but the model was trained on {saved['features']:,}")
+    if saved is not None:
+        dataset.check_width(saved)
     dataset.kind, dataset.notes, dataset.class_names = kind, raw.notes, raw.class_names
     dataset.encoding |= raw.encoding | {"classes": raw.class_names, "directed": directed}
     if raw.node_ids is not None:

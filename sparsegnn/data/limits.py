@@ -1,6 +1,12 @@
 """The error for bad input, and the sizes past which input is refused before any work."""
 
+import lzma
 import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 MAX_NODES = 2**31 - 1  # the kernels index with int32
 MAX_EDGES = 2**31 - 1
@@ -16,6 +22,24 @@ class DataError(ValueError):
 
     def __init__(self, message: str) -> None:
         super().__init__(" ".join(message.split()))
+
+
+# What NumPy, SciPy, Arrow, json and the decompressors raise on a damaged file.
+_DAMAGED = (
+    *(OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RuntimeError),
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn what goes wrong inside into a `DataError` that names the file."""
+    if not path.exists():
+        raise DataError(f"there is no file {path}")
+    try:
+        yield
+    except _DAMAGED as error:
+        raise DataError(f"cannot read {path}: {error}") from error
 
 
 def check_graph_size(nodes: int, edges: int, described_nodes: int = 0) -> None:

@@ -37,3 +37,7 @@ class TableOptions:
     ignore: Sequence[str | int] = ()
     header: bool | None = None
     decimal: str | None = None
+
+    @property
+    def mapped_features(self) -> bool:
+        return str(self.features).lower().endswith(".npy")

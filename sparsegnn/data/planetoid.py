@@ -50,7 +50,7 @@ def read_planetoid(graph_file: Path) -> RawGraph:
             try:
                 return _Unpickler(file, encoding="latin1").load()
             except Exception as error:  # a damaged pickle can raise anything
-                raise DataError(f"cannot read {file.name}: {error}") from error
+                raise DataError(f"{Path(file.name).name}: {error}") from error
 
     neighbours = part(".graph")
     test = np.loadtxt(graph_file.with_suffix(".test.index"), dtype=np.int64, ndmin=1)
@@ -69,7 +69,7 @@ def read_planetoid(graph_file: Path) -> RawGraph:
         raw.notes.append(f"self-loops, left out as in the published benchmark: {loops:,}")
     raw.x, raw.y = np.zeros((nodes, x.shape[1]), np.float32), np.full(nodes, -1)
     raw.x[rows], raw.y[rows] = x.toarray(), np.where(one_hot.any(1), one_hot.argmax(1), -1)
-    raw.class_names = [str(label) for label in range(one_hot.shape[1])]
+    raw.rows, raw.class_names = nodes, [str(label) for label in range(one_hot.shape[1])]
     node, train = np.arange(nodes), len(_array(part(".y")))
     is_test = np.isin(node, test)
     raw.masks = [node < train, (node >= train) & (node < train + VALIDATION_NODES) & ~is_test, is_test]

@@ -1,8 +1,6 @@
 """From a name or a path to a `Dataset`."""
 
 import dataclasses
-import zipfile
-import zlib
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,17 +10,14 @@ from torch_geometric.data import Data
 
 from sparsegnn.data.arrays import read_matrix_market, read_npy_folder, read_npz
 from sparsegnn.data.dataset import ENCODING_VERSION, MASKS, Dataset, from_data
+from sparsegnn.data.feature_files import attach_lists, attach_matrix
 from sparsegnn.data.graph import RawGraph, to_dataset
-from sparsegnn.data.limits import DataError
+from sparsegnn.data.limits import DataError, reading
 from sparsegnn.data.options import TableOptions
 from sparsegnn.data.planetoid import read_planetoid
+from sparsegnn.data.tables import read_tables
 
 BUNDLED = ("cora", "citeseer", "pubmed")
-# What NumPy, SciPy, Arrow and the decompressors raise on a damaged file.
-DAMAGED = (
-    *(OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, OverflowError),
-    *(NotImplementedError, zipfile.BadZipFile, zlib.error),
-)
 
 
 def load(source: str | PathLike[str] | Data = "cora", seed: int = 0, **options: Any) -> Data:
@@ -58,16 +53,28 @@ def read(
     if encoding is not None and encoding.get("version") != ENCODING_VERSION:
         raise DataError(f"feature encoding version {encoding.get('version')} needs a newer sparsegnn")
     if isinstance(source, Data) or not isinstance(source, str | PathLike):
-        return from_data(source)
+        _refuse_options(options, allowed=(), subject="a Data object")
+        dataset = from_data(source)
+        if encoding is not None:
+            dataset.check_width(encoding)
+            dataset.class_names, dataset.encoding = list(encoding["classes"]), encoding
+        return dataset
     kind, path, name = _locate(source)
-    try:
-        raw = _read_raw(kind, path, options, encoding)
-        directed = options.directed or bool(encoding and encoding.get("directed"))
-        return to_dataset(raw, kind, name, directed, encoding)
-    except DataError:
-        raise
-    except DAMAGED as error:
-        raise DataError(f"cannot read {path}: {error}") from error
+    raw = read_tables(path, options, encoding) if kind == "tables" else _read_arrays(kind, path, options)
+    if options.features is not None:
+        with reading(features := Path(options.features).expanduser()):
+            if options.mapped_features:
+                attach_matrix(raw, features)
+            elif features.suffix.lower() == ".json":
+                attach_lists(raw, features, encoding)
+            else:
+                raise DataError("--features takes a .npy or .json file; give a table with --nodes")
+    if kind == "bundled":
+        return dataclasses.replace(to_dataset(raw, kind, name, False, encoding), notes=[])
+    with reading(path):
+        return to_dataset(
+            raw, kind, name, options.directed or bool(encoding and encoding.get("directed")), encoding
+        )
 
 
 def _locate(source: str | PathLike[str]) -> tuple[str, Path, str]:
@@ -93,19 +100,23 @@ def _locate(source: str | PathLike[str]) -> tuple[str, Path, str]:
     if path.match("ind.*.graph"):
         return "planetoid", path, path.stem.removeprefix("ind.")
     suffixes = [suffix.lower() for suffix in path.suffixes]
+    if suffixes[-1:] in ([".json"], [".npy"], [".pt"], [".pkl"], [".gml"], [".graphml"], [".gexf"]):
+        raise DataError(f"{path} is not a graph that can be read: give an edge table, .npz, .mtx or a folder")
     kind = "npz" if suffixes[-1:] == [".npz"] else "matrix" if ".mtx" in suffixes[-2:] else "tables"
     return kind, path, path.name
 
 
-def _read_raw(kind: str, path: Path, options: TableOptions, encoding: dict[str, Any] | None) -> RawGraph:
-    if kind == "tables":
-        raise DataError("tables cannot be read yet")
-    for option in dataclasses.fields(options):
-        if option.name not in ("directed", "features") and getattr(options, option.name) not in (
-            None,
-            (),
-            [],
-        ):
-            raise DataError(f"--{option.name} applies to tables only, and {path.name} is not one")
+def _read_arrays(kind: str, path: Path, options: TableOptions) -> RawGraph:
+    bundled = kind == "bundled"
+    _refuse_options(
+        options, ("features",) if bundled else ("features", "directed"), path.stem if bundled else path.name
+    )
     readers = {"planetoid": read_planetoid, "arrays": read_npy_folder, "matrix": read_matrix_market}
-    return readers.get(kind, read_npz)(path)
+    with reading(path):
+        return readers.get(kind, read_npz)(path)
+
+
+def _refuse_options(options: TableOptions, allowed: tuple[str, ...], subject: str) -> None:
+    for option in dataclasses.fields(options):
+        if option.name not in allowed and getattr(options, option.name) not in (option.default, None, []):
+            raise DataError(f"--{option.name} is an option for tables, and does not apply to {subject}")

@@ -1,0 +1,177 @@
+"""Joining the edge table to the node table."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparsegnn.data.graph import RawGraph
+from sparsegnn.data.limits import DataError
+from sparsegnn.data.options import TableOptions
+from sparsegnn.data.splits import TEST, TRAIN, VAL
+from sparsegnn.data.tables import ids, names
+from sparsegnn.data.tables.edges import Edges, read_edges, refuse_totals
+from sparsegnn.data.tables.features import encode_features, plan_features
+from sparsegnn.data.tables.labels import read_labels, read_split
+from sparsegnn.data.tables.layout import COMMENT
+from sparsegnn.data.tables.table import Table, listed
+
+
+def read_tables(path: Path, options: TableOptions, saved: dict[str, Any] | None) -> RawGraph:
+    """Nodes are numbered in the node table's order. Those that only edges name follow, sorted."""
+    remembered = (saved or {}).get("columns", {})
+    defaults = {role: name for role, name in remembered.items() if getattr(options, role) is None}
+    label = defaults.pop("label", None)  # which a newer table may lack
+    options = dataclasses.replace(options, **defaults)
+    if options.decimal not in (None, ".", ","):
+        raise DataError(f"--decimal must be . or , but is {options.decimal!r}")
+    if options.nodes is None and (saved or {}).get("plan"):
+        raise DataError("the model was trained on a node table's columns; give one with --nodes")
+    if options.nodes is None and (options.label is not None or options.ignore):
+        raise DataError("--label and --ignore name columns of the node table; give it with --nodes")
+
+    known = [options.source, options.target, options.weight, *names.SOURCE, *names.TARGET]
+    edge_table, table = Table(path, options, known, None), None
+    if options.nodes is not None:
+        known = [options.id, options.label, label, *options.ignore, *names.ID, *names.LABEL]
+        table = Table(Path(options.nodes).expanduser(), options, known, edge_table.layout.comment != COMMENT)
+    notes = edge_table.notes + (table.notes if table else [])
+    edges = read_edges(edge_table, options, table, notes)
+    pa.default_memory_pool().release_unused()
+
+    id_column, own_ids, place = None, pa.array([], pa.string()), np.full(len(edges.ids), -1, np.int32)
+    if table is not None:
+        id_column, own_ids, place = _match(table, edges, options)
+    extra = np.flatnonzero(place < 0)
+    extra_ids = edges.ids.take(extra)
+    numbers = ids.as_integers(edges.keys.take(extra))
+    order = pc.sort_indices(extra_ids if numbers is None else numbers).to_numpy()
+    place[extra[order]] = len(own_ids) + np.arange(len(extra))
+    node_ids = ids.as_array(pa.concat_arrays([own_ids, extra_ids.take(order)]))
+    raw = RawGraph(len(node_ids), *place[edges.ends], weight=edges.weight, node_ids=node_ids, notes=notes)
+    raw.encoding["columns"] = edges.columns
+    if table is not None and id_column is not None:
+        notes.append(f"node ids from column {table.names[id_column]!r}")
+        if len(extra):
+            examples = listed(extra_ids[:3].to_pylist())
+            notes.append(
+                f"edge ends not in {table.path.name}, added as unlabelled nodes: {len(extra):,} ({examples})"
+            )
+        _describe_nodes(
+            raw, table, id_column, _label_column(table, options, id_column, label, saved), options, saved
+        )
+    return raw
+
+
+def _match(table: Table, edges: Edges, options: TableOptions) -> tuple[int, pa.Array, np.ndarray]:
+    """The id column, its ids, and the row of each of the edges' ids, or -1."""
+    if table.layout.unsure and len(table) > 1:
+        first = [pa.array([cells[0].as_py()]) for cells in table.columns]
+        seen = [pc.index(cells[1:], cells[0]).as_py() >= 0 for cells in table.columns if cells[0].as_py()]
+        if not any(seen) and not pc.any(pc.is_in(edges.ids, pa.concat_arrays(first))).as_py():
+            table.use_first_row_as_header()
+    column = table.conventional(names.ID) if options.id is None else table.require(options.id, "for --id")
+    if column is None:
+        column = int(
+            len(table.names) > 1
+            and not table.names[0]
+            and _missing(table, 1, edges) <= _missing(table, 0, edges)
+        )
+    own_ids = table.text(column).combine_chunks()
+    refuse_totals(table, (column,))
+    if (empty := pc.index(own_ids, "").as_py()) >= 0:
+        raise table.error(column, empty, "is empty, but every node needs an id")
+    own_keys = ids.keys(own_ids)
+    place = ids.positions(edges.keys, own_keys)
+    if missing := np.count_nonzero(place < 0):
+        _check_id_column(table, column, edges, missing, guessed=options.id is None)
+    first_row = ids.positions(own_keys, own_keys)
+    if (repeated := first_row != np.arange(len(first_row))).any():
+        raise table.error(
+            column, repeated.argmax(), f"is also the id in row {table.row(first_row[repeated.argmax()])}"
+        )
+    return column, own_ids, place
+
+
+def _missing(table: Table, column: int, edges: Edges) -> int:
+    distinct = table.columns[column].unique()
+    if len(distinct) < len(table):  # it cannot hold ids
+        return len(edges.keys)
+    return np.count_nonzero(ids.positions(edges.keys, ids.keys(pc.cast(distinct, pa.string()))) < 0)
+
+
+def _check_id_column(table: Table, column: int, edges: Edges, missing: int, guessed: bool) -> None:
+    """Stop when most ends are missing, or when a guessed column lacks some that another one has."""
+    most = missing > len(edges.keys) / 2
+    if not (most or guessed):
+        return
+    candidates = [other for other in range(len(table.names)) if most or names.names_an_id(table.names[other])]
+    fewest, best = min(
+        ((_missing(table, other, edges), other) for other in candidates), default=(missing, column)
+    )
+    problem = (
+        f"{missing:,} of the {len(edges.keys):,} nodes that the edges name are not in "
+        f"column {table.names[column]!r} of {table.path}"
+    )
+    if fewest == 0 or (most and fewest <= len(edges.keys) / 2):
+        raise DataError(
+            f"{problem}; column {table.names[best]!r} would match: give --id {table.reference(best)}"
+        )
+    if most:
+        ends = " and ".join(repr(edges.columns[role]) for role in ("source", "target"))
+        raise DataError(
+            f"{problem}, nor in any other; check that the edges' ends are the columns {ends} (--source, "
+            "--target), and give each unlabelled node a row with an empty label"
+        )
+
+
+def _label_column(
+    table: Table, options: TableOptions, id_column: int, remembered: str | None, saved: dict[str, Any] | None
+) -> int | None:
+    if options.label is not None:
+        if (column := table.require(options.label, "for --label")) == id_column:
+            raise DataError(
+                f"column {table.names[column]!r} of {table.path} cannot be both id and label; give --id"
+            )
+        return column
+    if saved is not None:
+        return None if remembered is None else table.find(remembered)
+    guess = table.conventional(names.LABEL)
+    # Graph editors call a node's display name its label.
+    return None if guess is None or len(table.columns[guess].unique()) > max(2, len(table) / 2) else guess
+
+
+def _describe_nodes(
+    raw: RawGraph,
+    table: Table,
+    id_column: int,
+    label: int | None,
+    options: TableOptions,
+    saved: dict[str, Any] | None,
+) -> None:
+    """Fill in the labels, the split and the features."""
+    extra = (0, raw.nodes - len(table))
+    raw.rows = len(table)
+    raw.encoding["columns"] |= {"id": table.reference(id_column), "label": None}
+    if label is not None:
+        y, raw.class_names = read_labels(table, label, raw.notes)
+        raw.y, raw.encoding["columns"]["label"] = np.pad(y, extra, constant_values=-1), table.reference(label)
+    ignore = [options.ignore] if isinstance(options.ignore, str | int) else options.ignore
+    if ignored := [table.require(column, "for --ignore") for column in ignore]:
+        raw.notes.append(f"left out, as asked: {listed([table.names[column] for column in ignored])}")
+    used = {id_column, label, *ignored}
+    split = table.conventional(names.SPLIT)
+    if split is not None and split not in used and (parts := read_split(table, split, raw.notes)) is not None:
+        raw.masks = [np.pad(parts == part, extra) for part in (TRAIN, VAL, TEST)]
+        used.add(split)
+    columns = [column for column in range(len(table.names)) if column not in used]
+    if options.mapped_features:
+        raw.notes += [
+            f"left out, in favour of --features: {listed([table.names[c] for c in columns])}"
+        ] * bool(columns)
+        return
+    plan = saved.get("plan", []) if saved else plan_features(table, columns, label, raw.notes)
+    raw.x, raw.encoding["plan"] = encode_features(table, plan, raw.nodes, raw.notes), plan

@@ -1,0 +1,152 @@
+"""The separator, header and first row of a text table, judged from its first lines."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sparsegnn.data.limits import DataError
+from sparsegnn.data.tables.names import plain
+from sparsegnn.data.tables.numbers import NO_NUMBER, decimal_marks, proven_decimal
+
+BLANKS = " \t"  # as a separator: any run of spaces and tabs
+COMMENT = r"^(#|%(\s|%|$)|```)"
+COMMENT_AMONG_HASHTAGS = r"^([#%](\s|[#%]|$)|```)"
+HEADER_ROWS = 30  # how far down a header is looked for
+
+
+class Row(NamedTuple):
+    end: int  # the number of lines up to its end
+    cells: list[str]
+
+
+@dataclass
+class Layout:
+    separator: str
+    skip: int  # lines above the first row of data
+    width: int
+    names: list[str] | None
+    comment: str  # matches the first cell of a comment
+    titles: int  # rows above the header that are neither empty nor comments
+    unsure: bool  # the first row is all text, like the others, and may yet be a header
+    decimal: str | None
+
+
+def find_layout(
+    lines: list[str], header: bool | None, known: Collection[str], hashtags: bool | None
+) -> Layout:
+    """`known` holds plain names that mark a header. `hashtags`: whether ids may start with "#", if known."""
+    spaces = " " if any('"' in line for line in lines if not re.match(COMMENT, line)) else BLANKS
+    splits = {separator: _split(lines, separator) for separator in ("\t", ";", ",", "|", spaces)}
+    separator = max(splits, key=lambda separator: _fit(splits[separator], separator))
+    filled = splits[separator]
+    if hashtags is None:
+        first, second = (
+            [row for row in filled if re.match(r"#\w", "".join(row.cells[i : i + 1]))] for i in (0, 1)
+        )
+        hashtags = bool(second) or len(first) > max(2, 0.9 * len(filled))
+    comment = COMMENT_AMONG_HASHTAGS if hashtags else COMMENT
+    rows = [row for row in filled if not re.match(comment, row.cells[0])]
+    if not rows:
+        raise DataError("it has no rows")
+    width = _usual_width(rows)
+    numeric = _numeric_columns([row for row in rows if len(row.cells) == width])
+    above = next((i for i, row in enumerate(rows) if not _above_data(row, width, numeric)), len(rows) - 1)
+    at = None if header is False else _named_header(rows, width, known)
+    if at is None and header is not False:
+        at = _fullest(rows[:above], width)
+    if at is None and (header or rows[above].cells == ["", *map(str, range(width - 1))]):
+        at = above
+    if header is False:
+        above = next(i for i, row in enumerate(rows) if len(row.cells) == width)
+    if at is not None:
+        names, skip, titles = rows[at].cells, rows[at].end, at
+    else:
+        before = [row for row in filled if row.end < rows[above].end]
+        names, skip, titles = None, before[-1].end if before else 0, above
+        if before and re.match(comment, before[-1].cells[0]) and header is None:
+            names = _commented_header(before[-1].cells, separator, width)
+    for row in rows[:titles]:
+        if len(row.cells) > 1 and all(map(decimal_marks, row.cells)):  # no title, but a short or long row
+            raise DataError(f"row {row.end} has {len(row.cells)} cells, but most rows have {width}")
+    unsure = header is None and at is None and not numeric
+    decimal = proven_decimal(cell for row in rows[titles:] for cell in row.cells)
+    return Layout(separator, skip, width, names, comment, titles, unsure, decimal)
+
+
+def _split(lines: list[str], separator: str) -> list[Row]:
+    """The rows that are not empty."""
+    if separator == BLANKS:
+        rows = [Row(end, re.sub(r"(?<=\S)\s+#\s.*", "", line).split()) for end, line in enumerate(lines, 1)]
+    else:
+        reader = csv.reader(
+            (line.replace('"', "") if line[0] == "#" else line for line in lines), delimiter=separator
+        )
+        try:
+            rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        except csv.Error:
+            return []
+    return [row for row in rows if any(row.cells)]
+
+
+def _usual_width(rows: list[Row]) -> int:
+    return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
+
+
+def _fit(rows: list[Row], separator: str) -> float:
+    """The share of rows that `separator` splits into the usual number of cells."""
+    rows = [row for row in rows if not re.match(COMMENT_AMONG_HASHTAGS, row.cells[0])]
+    if not rows or (width := _usual_width(rows)) == 1:
+        return 0.01 * (separator == ",")
+    share = sum(len(row.cells) == width for row in rows) / len(rows)
+    # "1 2 0,5" splits evenly at commas too, but only spaces leave nothing but numbers.
+    if separator == "," and all(
+        re.fullmatch(r"[\d.-]+( +[\d.-]+)+", row.cells[0]) for row in rows[1:] or rows
+    ):
+        return share / 4
+    return share / 2 if separator in BLANKS and separator != "\t" and share < 1 else share
+
+
+def _numeric_columns(rows: list[Row]) -> list[int]:
+    lower = [row.cells for row in rows[min(len(rows) // 2, HEADER_ROWS) :][:50]]
+    columns = (
+        [cell for cell in cells if cell.lower() not in NO_NUMBER] for cells in zip(*lower, strict=True)
+    )
+    return [
+        i for i, cells in enumerate(columns) if sum(map(bool, map(decimal_marks, cells))) > 0.8 * len(cells)
+    ]
+
+
+def _above_data(row: Row, width: int, numeric: list[int]) -> bool:
+    """Whether `row` is a title or a header: of another width, or with only text where numbers belong."""
+    if len(row.cells) != width:
+        return True
+    cells = [row.cells[i] for i in numeric if row.cells[i].lower() not in NO_NUMBER]
+    return bool(cells) and not any(map(decimal_marks, cells))
+
+
+def _fullest(rows: list[Row], width: int) -> int | None:
+    counts = [(sum(map(bool, row.cells)), i) for i, row in enumerate(rows) if len(row.cells) == width]
+    count, at = max(counts, default=(0, 0))
+    return at if count >= min(width, 2) else None
+
+
+def _named_header(rows: list[Row], width: int, known: Collection[str]) -> int | None:
+    """The row with the most known names. A word that recurs below it is a value, not a name."""
+    uses = Counter(cell for row in rows for cell in row.cells)
+    best, at = 0, None
+    for i, row in enumerate(rows[:HEADER_ROWS]):
+        hits = sum(uses[cell] == 1 and plain(cell) in known for cell in row.cells)
+        is_first = all(len(above.cells) != width or not any(above.cells[1:]) for above in rows[:i])
+        if len(row.cells) == width and hits > best and (hits > 1 or is_first):
+            best, at = hits, i
+    return at
+
+
+def _commented_header(cells: list[str], separator: str, width: int) -> list[str] | None:
+    """The names in a line such as "# source,target"."""
+    names = [cells[0].lstrip("#% "), *cells[1:]]
+    names = names[1:] if separator in BLANKS and len(names) > width and not names[0] else names
+    return names if len(names) == width and not any(map(decimal_marks, names)) else None
