@@ -1,0 +1,37 @@
+"""From a device's name to a device that works."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from sparsegnn.train.recipes import TrainError
+
+
+def usable(name: str | torch.device) -> torch.device:
+    """Under torchrun, "cuda" is the GPU of this process's local rank."""
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise TrainError(f"unknown device {name!r}; try cpu, cuda, cuda:1 or mps") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type != device.type:
+        raise TrainError(f"torch {torch.__version__} finds no {device.type} device here; use --device cpu")
+    default = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index()))
+    device = torch.device(device.type, default if device.index is None else device.index)
+    if device.index >= (count := torch.accelerator.device_count()):
+        raise TrainError(f"there is no {device}: torch finds {count}, numbered from 0")
+    return device
+
+
+@contextmanager
+def working_on(name: str | torch.device) -> Iterator[torch.device]:
+    """Make the device the current one, and afterwards leave it and torch's generators as they were."""
+    device = usable(name)
+    forked = {"devices": []} if device.index is None else {"devices": [device], "device_type": device.type}
+    current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with current, torch.random.fork_rng(**forked):
+        yield device

@@ -1,0 +1,105 @@
+"""From a graph's raw features, or its bare structure, to a network's input. Each row is mapped on its own."""
+
+import torch
+from torch import Tensor
+
+from sparsegnn.nn.linear import Features
+from sparsegnn.pattern import Pattern
+from sparsegnn.sparse import SparseMatrix
+from sparsegnn.train.recipes import TrainError
+
+SPARSE_SHARE = 0.25  # below this share of non-zeros, sparse dropout and SpMM beat their dense forms
+SPARSE_WIDTH = 64  # narrower features gain nothing
+DEGREE_BUCKETS = 32
+
+
+def sample_rows(x: Tensor) -> Tensor:
+    """Evenly spaced rows, 32M numbers or so, so that a mapped file is not read whole."""
+    return x[:: max(1, x.numel() >> 25)].float()
+
+
+def is_sparse(x: Tensor) -> bool:
+    return x.shape[1] >= SPARSE_WIDTH and int(x.count_nonzero()) < SPARSE_SHARE * x.numel()
+
+
+def compressed(x: Features) -> Features:
+    """x as a sparse matrix, if most of it is zero."""
+    if isinstance(x, SparseMatrix) or not is_sparse(x):
+        return x
+    row, col = x.nonzero().unbind(1)
+    return SparseMatrix(Pattern(row, col, x.shape), x[row, col])
+
+
+class Scaling(torch.nn.Module):
+    """Brings features to a size that trains well: (x - shift) / scale, or each row over its sum."""
+
+    shift: Tensor
+    scale: Tensor
+    by_row: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.register_buffer("shift", torch.zeros(width))
+        self.register_buffer("scale", torch.ones(width))
+        self.register_buffer("by_row", torch.tensor(False))
+
+    def fit(self, x: Tensor, normalize_rows: bool) -> "Scaling":
+        """Counts, such as bags of words, stay sparse. Other columns that leave [-1, 1] are standardised."""
+        sample = sample_rows(x).cpu()
+        low, high = sample.aminmax(dim=0)
+        if is_sparse(sample) and low.min() >= 0:
+            self.by_row.fill_(normalize_rows)
+            self.scale.copy_(high.clamp(min=1))
+        elif (wide := (low < -1) | (high > 1)).any():
+            spread, mean = torch.std_mean(sample[:, wide].double(), dim=0, correction=0)
+            self.shift[wide], self.scale[wide] = mean.float(), spread.where(spread > 0, 1).float()
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.shift)
+        if not self.by_row:
+            return (x - self.shift).div_(self.scale)
+        total = torch.linalg.vector_norm(x, ord=1, dim=1, keepdim=True)
+        return x / total.masked_fill(total == 0, 1)
+
+
+class Identities(torch.nn.Module):
+    """For graphs without features: a one-hot degree, and a one-hot identity for each node seen in training.
+
+    The first layer's weights are then learned embeddings. A new node goes by its degree and neighbours.
+    """
+
+    def __init__(self, known_nodes: int) -> None:
+        super().__init__()
+        self.known_nodes, self.width = known_nodes, DEGREE_BUCKETS + known_nodes
+
+    def forward(self, x: Tensor) -> SparseMatrix:
+        """x is [N, 2], from `structure_columns`."""
+        row, which = (x >= 0).nonzero().unbind(1)
+        return SparseMatrix(
+            Pattern(row, x[row, which], (len(x), self.width)), torch.ones(len(row), device=x.device)
+        )
+
+
+def structure_columns(edge_index: Tensor, places: Tensor) -> Tensor:
+    """[N, 2]: the columns of each node's degree and identity. `places` are those in training, or -1."""
+    degree = torch.bincount(edge_index[1], minlength=len(places))
+    bucket = (2 * torch.log2(degree + 1.0)).long().clamp(max=DEGREE_BUCKETS - 1)
+    places = places.to(bucket.device)
+    return torch.stack([bucket, (places + DEGREE_BUCKETS).masked_fill(places < 0, -1)], dim=1)
+
+
+def finite_rows(x: Tensor, nodes: Tensor | None = None) -> Tensor:
+    """x[nodes]. A memory-mapped file is checked here, as it is read, rather than whole when it is opened."""
+    rows = x if nodes is None else x.index_select(0, nodes)
+    if (
+        rows.is_floating_point()
+        and rows.numel()
+        and not all(end.float().isfinite() for end in rows.aminmax())
+    ):
+        bad = int((~rows.float().isfinite()).nonzero()[0, 0])
+        raise TrainError(
+            f"a feature of node {bad if nodes is None else int(nodes[bad])} is not a finite number"
+        )
+    return rows

@@ -1,0 +1,207 @@
+"""The loop over runs, recipes and epochs."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import groupby
+from operator import attrgetter
+
+import torch
+
+from sparsegnn.data import Dataset, Split
+from sparsegnn.kernels import backend_for
+from sparsegnn.train import costs, ranks
+from sparsegnn.train.checkpoint import State, Weights
+from sparsegnn.train.classifier import NodeClassifier
+from sparsegnn.train.inference import infer
+from sparsegnn.train.recipes import Recipe, TrainError
+from sparsegnn.train.results import Result, Trial
+from sparsegnn.train.settings import Settings
+from sparsegnn.train.trainer import Trainer
+
+Progress = Callable[[Trial, float], None]  # a trial, and how many of its epochs are done
+
+CHECKPOINT_SECONDS = 2.0  # a full-batch epoch can take less time than writing a checkpoint
+COUNTED_SHARE = 0.6  # of the time budget; the rest is slack, so that the clock seldom decides anything
+FEWEST_EPOCHS = 100  # that make another recipe worth starting
+
+
+class Job:
+    """Trains every trial that `state` does not yet hold. `save` is called whenever the job could resume."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        settings: Settings,
+        device: torch.device,
+        state: State,
+        save: Callable[[State], None] | None,
+        progress: Progress | None,
+    ) -> None:
+        self.dataset, self.settings, self.device, self.state = dataset, settings, device, state
+        self.save, self.progress, self.saved_at = save, progress, -float("inf")
+        self.metric = _metric(dataset, [self._split(run) for run in range(settings.runs)])
+        self.sizes = costs.Sizes.of(dataset.data, len(dataset.class_names))
+        recipes = settings.recipes(dataset.name)
+        self.recipes = ranks.from_first(
+            recipes if settings.batch_size else costs.that_fit(recipes, self.sizes, device)
+        )
+
+    def run(self) -> Result:
+        interrupted = False
+        try:
+            for trial in self._unfinished():
+                self._train(trial)
+        except KeyboardInterrupt:
+            if not self.state.scored():
+                raise
+            interrupted = True
+        scored = self.state.scored()
+        if not scored:
+            raise TrainError("the loss was not finite in the first epoch; check the features, or lower --lr")
+        merit = attrgetter("merit")
+        best = max(scored, key=merit)
+        runs = [max(trials, key=merit) for _, trials in groupby(scored, attrgetter("run"))]
+        data, split = self.dataset.data, self._split(best.run)
+        model = NodeClassifier.untrained(best.recipe, data, self.sizes.classes).to(self.device).eval()
+        _load(model, self.state.kept)
+        return Result(
+            model=model,
+            logits=infer(model, data, self.device, piecewise=self.settings.batch_size is not None),
+            best=best,
+            split=split,
+            runs=runs,
+            trials=self.state.trials,
+            dataset=self.dataset,
+            settings=self.settings,
+            metric=self.metric,
+            majority=statistics.fmean(self._majority(self._split(trial.run)) for trial in runs),
+            backend=backend_for(self.device).name,
+            interrupted=interrupted,
+        )
+
+    def _unfinished(self) -> Iterator[Trial]:
+        """Each run searches the recipes anew: another run's validation nodes may be this run's test nodes."""
+        for run in range(self.settings.runs):
+            earlier = [trial for trial in self.state.trials if trial.run == run]
+            for recipe in self.recipes:
+                trial = next((t for t in earlier if replace(t.recipe, epochs=recipe.epochs) == recipe), None)
+                if trial is None and (epochs := self._affordable_epochs(recipe, run)):
+                    trial = Trial(run, replace(recipe, epochs=epochs))
+                    self.state.trials.append(trial)
+                if trial is not None and not trial.stop:
+                    yield trial
+
+    def _affordable_epochs(self, recipe: Recipe, run: int) -> int:
+        """The budget is spent in estimated time, so a seed tries the same recipes on any machine."""
+        done, budget = [trial for trial in self.state.trials if trial.run == run], self.settings.seconds
+        if not done or budget is None:
+            return recipe.epochs
+        train_nodes = int(self._split(run).train.sum())
+
+        def seconds(recipe: Recipe) -> float:
+            return costs.epoch_seconds(recipe, self.sizes, train_nodes, self.settings.neighbours, self.device)
+
+        left = COUNTED_SHARE * budget - sum(seconds(trial.recipe) * len(trial.history) for trial in done)
+        epochs = min(recipe.epochs, int(left / seconds(recipe)))
+        return epochs if epochs >= min(recipe.epochs, FEWEST_EPOCHS) and self._seconds_left(run) > 0 else 0
+
+    def _seconds_left(self, run: int) -> float:
+        spent = sum(epoch.ms for trial in self.state.trials if trial.run == run for epoch in trial.history)
+        return (self.settings.seconds or float("inf")) - spent / 1000
+
+    def _train(self, trial: Trial) -> None:
+        state, trainer, recipe = self.state, self._trainer(trial), trial.recipe
+        if trial.history:
+            _load(trainer.model, state.current)
+            trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state.adam})
+            trainer.epochs = len(trial.history)
+        left, progress = self._seconds_left(trial.run), self.progress or (lambda trial, epochs: None)
+        try:
+            while not trial.stop:
+                if trainer.epochs >= recipe.epochs:
+                    trial.stop = "epochs"
+                elif recipe.patience and trainer.epochs - trial.best_epoch >= recipe.patience:
+                    trial.stop = "patience"
+                elif left <= 0:
+                    trial.stop = "time"
+                else:
+                    epoch = trainer.epoch(lambda share: progress(trial, trainer.epochs + share))
+                    left -= epoch.ms / 1000
+                    if trial.record(epoch):
+                        state.best, trial.best_epoch = _copy(trainer), trainer.epochs
+                    if not trial.stop:
+                        self._checkpoint(trainer)
+                        progress(trial, trainer.epochs)
+        except KeyboardInterrupt:
+            trial.stop = "interrupted"
+            if trial.run == 0:  # later, a half-trained run would only drag the mean down
+                self._finish(trial, trainer)
+            raise
+        self._finish(trial, trainer)
+        progress(trial, trainer.epochs)
+
+    def _finish(self, trial: Trial, trainer: Trainer) -> None:
+        if trial.best_epoch:
+            _load(trainer.model, self.state.best)
+            test = trainer.score(trainer.test_nodes)
+            leads = all(trial.merit > other.merit for other in self.state.scored())
+            self.state.kept, trial.test = self.state.best if leads else self.state.kept, test
+
+    def _checkpoint(self, trainer: Trainer) -> None:
+        every_epoch = self.settings.batch_size or trainer.ranks > 1
+        if self.save is not None and (every_epoch or time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS):
+            self.state.current, self.state.adam = (
+                dict(trainer.parameters),
+                trainer.optimizer.state_dict()["state"],
+            )
+            self.save(self.state)
+            self.saved_at = time.monotonic()
+
+    def _split(self, run: int) -> Split:
+        return self.dataset.split(run, self.settings.seed)
+
+    def _trainer(self, trial: Trial) -> Trainer:
+        return Trainer(
+            trial.recipe,
+            self.dataset.data,
+            self._split(trial.run),
+            classes=self.sizes.classes,
+            metric=self.metric,
+            seed=self.settings.seed + trial.run,
+            device=self.device,
+            batch_size=self.settings.batch_size,
+            fanout=self.settings.neighbours,
+        )
+
+    def _majority(self, split: Split) -> float:
+        y = self.dataset.data.y
+        return (
+            0.5
+            if self.metric == "roc_auc"
+            else float((y[split.test] == y[split.train].bincount().argmax()).double().mean())
+        )
+
+
+def _metric(dataset: Dataset, splits: list[Split]) -> str:
+    """ROC AUC for two classes, if it is defined on every validation and test set."""
+    y = dataset.data.y
+    if len(y[y >= 0].unique()) < 2:
+        raise TrainError(
+            f"every labelled node of {dataset.name} has the same class, so there is nothing to learn"
+        )
+    both = len(dataset.class_names) == 2 and all(
+        y[mask].unique().numel() == 2 for split in splits for mask in split[1:3]
+    )
+    return "roc_auc" if both else "accuracy"
+
+
+def _copy(trainer: Trainer) -> Weights:
+    return {name: parameter.detach().clone() for name, parameter in trainer.parameters.items()}
+
+
+@torch.no_grad()
+def _load(model: NodeClassifier, weights: Weights) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.copy_(weights[name])

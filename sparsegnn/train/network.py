@@ -1,0 +1,156 @@
+"""Every model as a row-wise encoder, blocks of one hop each, and a row-wise head.
+
+That one shape serves the whole graph, sampled batches and layer-by-layer inference. Saved weights are named
+after the attributes here, so those names are fixed.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import ELU, LayerNorm, Module, ModuleList, ReLU, Sequential
+
+from sparsegnn import nn
+from sparsegnn.nn.graphs import Graph
+from sparsegnn.nn.linear import Features
+from sparsegnn.sparse import SparseMatrix
+from sparsegnn.train.recipes import ATTENTION, STACKED, Recipe
+
+
+class Hop(NamedTuple):
+    """The graph of one block. With `targets`, only that many leading nodes get an output."""
+
+    graph: Graph
+    targets: int | None = None
+
+
+def _leading(x: Features, rows: int) -> Features:
+    return x.range_select(0, slice(0, rows)) if isinstance(x, SparseMatrix) else x[:rows]
+
+
+class Block(Module):
+    """after(conv(before(h)))."""
+
+    uses_initial = False
+
+    def __init__(self, conv: Module, before: Module | None = None, after: Module | None = None) -> None:
+        super().__init__()
+        self.before, self.conv, self.after = before, conv, after
+
+    def forward(self, h: Features, initial: Tensor, hop: Hop) -> Tensor:
+        out = self.convolve(h if self.before is None else self.before(h), initial, hop)
+        if hop.targets is not None:
+            out = out[: hop.targets]
+        return out if self.after is None else self.after(out)
+
+    def convolve(self, h: Features, initial: Tensor, hop: Hop) -> Tensor:
+        if hop.targets is not None and self.conv.bipartite:
+            return self.conv((h, _leading(h, hop.targets)), hop.graph)
+        return self.conv(h, hop.graph)
+
+
+class ResidualBlock(Block):
+    """h + conv(before(h))."""
+
+    def forward(self, h: Features, initial: Tensor, hop: Hop) -> Tensor:
+        return super().forward(h, initial, hop) + (h if hop.targets is None else _leading(h, hop.targets))  # type: ignore[operator]
+
+
+class InitialBlock(Block):
+    """A GCNII layer, which also reads the encoder's output."""
+
+    uses_initial = True
+
+    def convolve(self, h: Features, initial: Tensor, hop: Hop) -> Tensor:
+        return self.conv(h, initial, hop.graph)
+
+
+class PageRankBlock(Block):
+    """One step of APPNP: (1 - alpha) P h + alpha initial. With alpha 0 it is one of SGC."""
+
+    def __init__(self, alpha: float, edge_dropout: float) -> None:
+        super().__init__(nn.APPNP(K=1, alpha=0.0, dropout=edge_dropout))
+        self.alpha, self.uses_initial = alpha, alpha > 0
+
+    def convolve(self, h: Features, initial: Tensor, hop: Hop) -> Tensor:
+        out = self.conv(h, hop.graph)
+        return torch.lerp(out, initial[: len(out)], self.alpha) if self.alpha else out
+
+
+class Bias(Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.bias = torch.nn.Parameter(torch.zeros(width))
+
+    def forward(self, h: Tensor) -> Tensor:
+        return h + self.bias
+
+
+class Network(Module):
+    """The trainable part of a model: from prepared features to logits."""
+
+    adjacency: nn.TrainableAdjacency | None
+
+    def __init__(self, recipe: Recipe, features: int, classes: int) -> None:
+        super().__init__()
+        encoder, blocks, head = _stages(recipe, features, classes)
+        self.encoder = Sequential(*encoder) if encoder else None
+        self.blocks = ModuleList(blocks)
+        self.head = Sequential(*head) if head else None
+        self.adjacency = None
+
+    def forward(self, x: Features, hops: Sequence[Hop]) -> tuple[Tensor, Tensor]:
+        """The logits, and as embeddings the input of the last stage."""
+        h = embeddings = initial = x if self.encoder is None else self.encoder(x)
+        for block, hop in zip(self.blocks, hops, strict=True):
+            embeddings, h = h, block(h, initial, hop)
+        if self.head is not None:
+            embeddings, h = h, self.head(h)
+        return h, embeddings if isinstance(embeddings, Tensor) else h  # type: ignore[return-value]
+
+
+def _stages(recipe: Recipe, features: int, classes: int) -> tuple[list[Module], list[Block], list[Module]]:
+    hidden, layers = recipe.hidden, range(recipe.layers)
+
+    def drop() -> Module:
+        return nn.Dropout(recipe.dropout)
+
+    def activation() -> list[Module]:
+        return [LayerNorm(hidden), ReLU(), drop()]
+
+    if recipe.residual:
+        convs = [_conv(recipe, hidden, hidden, last=False) for _ in layers]
+        residual: list[Block] = [ResidualBlock(conv, Sequential(*activation())) for conv in convs]
+        return [nn.Linear(features, hidden)], residual, [*activation(), nn.Linear(hidden, classes)]
+    if recipe.model == "sgc":  # the linear map commutes with the hops, and makes them narrow
+        steps: list[Block] = [PageRankBlock(0.0, recipe.edge_dropout) for _ in layers]
+        return [drop(), nn.Linear(features, classes, bias=False)], steps, [Bias(classes)]
+    if recipe.model in STACKED:
+        widths, blocks = [features, *[hidden] * layers[-1], classes], []
+        for layer in layers:
+            last = layer == layers[-1]
+            after = None if last else ELU() if recipe.model in ATTENTION else ReLU()
+            blocks.append(Block(_conv(recipe, widths[layer], widths[layer + 1], last), drop(), after))
+        return [], blocks, []
+    encoder, head = [drop(), nn.Linear(features, hidden), ReLU()], [drop(), nn.Linear(hidden, classes)]
+    if recipe.model == "appnp":
+        return encoder + head, [PageRankBlock(recipe.alpha, recipe.edge_dropout) for _ in layers], []
+    if recipe.model == "agnn":
+        return encoder, [Block(nn.AGNNConv(requires_grad=layer > 0)) for layer in layers], head
+    if recipe.model == "gcnii":
+        convs = [nn.GCN2Conv(hidden, recipe.alpha, recipe.theta, layer + 1) for layer in layers]
+        return encoder, [InitialBlock(conv, drop(), ReLU()) for conv in convs], head
+    for _ in layers[2:]:
+        encoder += [drop(), nn.Linear(hidden, hidden), ReLU()]
+    return (encoder, [], head) if recipe.layers > 1 else ([drop(), nn.Linear(features, classes)], [], [])
+
+
+def _conv(recipe: Recipe, width_in: int, width_out: int, last: bool) -> Module:
+    if recipe.model == "gcn":
+        return nn.GCNConv(width_in, width_out)
+    if recipe.model == "sage":
+        return nn.SAGEConv(width_in, width_out)
+    layer = {"gat": nn.GATConv, "gatv2": nn.GATv2Conv, "transformer": nn.TransformerConv}[recipe.model]
+    heads, width = (recipe.output_heads, width_out) if last else (recipe.heads, width_out // recipe.heads)
+    return layer(width_in, width, heads=heads, concat=not last or heads == 1, dropout=recipe.edge_dropout)

@@ -1,0 +1,132 @@
+"""Learning curves, the confusion matrix and a map of the embeddings, drawn without pyplot or a display."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from sparsegnn.train.files import atomic
+from sparsegnn.train.metrics import TITLES
+from sparsegnn.train.results import Result
+
+MOST_CLASSES = 20  # the rarer ones are shown as one
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # class names are text, whatever dollar signs they hold
+    "text.usetex": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+
+
+def save(path: Path, draw: Callable[..., Figure], *arguments: Any) -> None:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(), atomic(path) as draft:
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        draw(*arguments).savefig(draft, dpi=130)
+
+
+def curves(result: Result) -> Figure:
+    figure, metric = Figure((10, 4), layout="constrained"), TITLES[result.metric]
+    loss, score = figure.subplots(1, 2)
+    train_loss, val_loss, val_score, _ = np.array(result.history).T
+    epochs, marker = np.arange(1, len(val_loss) + 1), "." if len(val_loss) < 30 else ""
+    loss.plot(epochs, train_loss, marker=marker, label="training")
+    loss.plot(epochs, val_loss, marker=marker, label="validation")
+    score.plot(epochs, val_score, "C1", marker=marker, label="validation")
+    for axes, name in (loss, "cross-entropy loss"), (score, metric):
+        axes.axvline(
+            result.best.best_epoch, color="gray", linestyle=":", label=f"kept: epoch {result.best.best_epoch}"
+        )
+        axes.set(xlabel="epoch", ylabel=name)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.legend()
+    figure.suptitle(
+        f"{_title(result)}: {metric} {result.best.val:.3f} on validation, {result.best.test:.3f} on test"
+    )
+    return figure
+
+
+def confusion(result: Result) -> Figure:
+    shown, names = _shown_classes(result)
+    test, size = result.split.test.cpu(), len(names)
+    counts = np.zeros((size, size), int)
+    np.add.at(
+        counts,
+        (shown[result.dataset.data.y.cpu()[test].numpy()], shown[result.logits[test].argmax(1).numpy()]),
+        1,
+    )
+    share = counts / counts.sum(1, keepdims=True).clip(min=1)
+    figure = Figure((5.5 + 0.3 * size, 4.2 + 0.3 * size), layout="constrained")
+    axes = figure.subplots()
+    figure.colorbar(
+        axes.imshow(share, cmap="Blues", vmin=0, vmax=1), label="share of the true class", shrink=0.8
+    )
+    for row, column in zip(*counts.nonzero(), strict=True):
+        colour = "white" if share[row, column] > 0.55 else "black"
+        axes.text(
+            column,
+            row,
+            f"{counts[row, column]:,}",
+            ha="center",
+            va="center",
+            color=colour,
+            size=8 + (size < 11),
+        )
+    axes.set_xticks(range(size), names)
+    if max(map(len, names)) > 3:
+        axes.set_xticklabels(names, rotation=40, ha="right", rotation_mode="anchor")
+    axes.set_yticks(range(size), names)
+    axes.set(xlabel="predicted class", ylabel="true class")
+    figure.suptitle(f"{_title(result)}: {counts.sum():,} test nodes")
+    return figure
+
+
+def embedding(result: Result, nodes: Tensor, points: Tensor) -> Figure:
+    shown, names = _shown_classes(result)
+    palette = matplotlib.colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])
+    labels = result.dataset.data.y.cpu()[nodes].numpy()
+    known, (across, up) = labels >= 0, points.numpy().T
+    colours = palette[shown[np.where(known, labels, result.logits[nodes].argmax(1).numpy())]]
+    figure = Figure((8.5, 6), layout="constrained")
+    axes = figure.subplots()
+    axes.scatter(
+        across[~known], up[~known], s=14, facecolors="none", edgecolors=colours[~known], linewidths=0.7
+    )
+    axes.scatter(across[known], up[known], s=14, c=colours[known], linewidths=0)
+    keys = [Line2D([], [], marker="o", linestyle="", color=colour) for colour in palette[: len(names)]]
+    if not known.all():
+        keys.append(Line2D([], [], marker="o", linestyle="", color="gray", fillstyle="none"))
+        names = [*names, "unlabelled, as predicted"]
+    figure.legend(keys, names, title="true class", loc="outside right center")
+    axes.set_axis_off()
+    figure.suptitle(
+        f"{_title(result)}: t-SNE of the embeddings of {len(nodes):,} of {len(result.logits):,} nodes"
+    )
+    return figure
+
+
+def _shown_classes(result: Result) -> tuple[np.ndarray, list[str]]:
+    """For each class its place among those shown, and their names."""
+    names, y = [_short(name) for name in result.dataset.class_names], result.dataset.data.y.cpu().numpy()
+    if len(names) <= MOST_CLASSES:
+        return np.arange(len(names)), names
+    common = np.argsort(-np.bincount(y[y >= 0], minlength=len(names)), kind="stable")[: MOST_CLASSES - 1]
+    shown = np.full(len(names), len(common))
+    shown[common] = range(len(common))
+    return shown, [*(names[number] for number in common), f"{len(names) - len(common):,} others"]
+
+
+def _title(result: Result) -> str:
+    return f"{result.best.recipe.name} on {_short(result.dataset.name)}"
+
+
+def _short(name: str) -> str:
+    name = " ".join(name.split())
+    return name if len(name) <= 28 else name[:27] + "…"

@@ -1,0 +1,99 @@
+"""`predict`: a saved run on its own graph, or on a newer one."""
+
+import copy
+from os import PathLike
+from pathlib import Path
+
+import pandas as pd
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from sparsegnn.data import Dataset, TableOptions, read
+from sparsegnn.nn import TrainableAdjacency
+from sparsegnn.train import costs, saving
+from sparsegnn.train.devices import working_on
+from sparsegnn.train.features import Scaling
+from sparsegnn.train.inference import infer
+from sparsegnn.train.predictions import prediction_table
+from sparsegnn.train.recipes import TrainError
+
+
+def predict(
+    run: str | PathLike[str],
+    data: Data | str | PathLike[str] | None = None,
+    options: TableOptions | None = None,
+    *,
+    device: str | torch.device = "cpu",
+) -> pd.DataFrame:
+    """Label every node with the model saved in the folder `run`.
+
+    Args:
+        data: A graph with the same columns as in training. Default: the files trained on, as they are now.
+        options: For tables: where the node table is. Columns default to those of training.
+
+    Returns:
+        The columns id, prediction, confidence and label, and on the unchanged training graph also split.
+        `attrs["notes"]` lists what a user should know about the graph.
+    """
+    saved = saving.read(Path(run).expanduser())
+    dataset, model = _dataset(saved, data, options or TableOptions()), saved.model
+    unchanged = saving.fingerprint(dataset) == saved.description["fingerprint"]
+    graph, notes = copy.copy(dataset.data), list(dataset.notes)
+    if data is None and not unchanged:
+        notes.append("the data has changed since training")
+    expected = model.inputs.width if isinstance(model.inputs, Scaling) else 0
+    if graph.num_node_features != expected:
+        raise TrainError(
+            f"{dataset.name} has {graph.num_node_features:,} features, but the model takes {expected:,}"
+        )
+    if saved.node_ids is not None:
+        graph.places = torch.tensor(
+            pd.Index(saved.node_ids).get_indexer(list(map(str, dataset.node_ids.tolist())))
+        )
+        if 2 * (new := int((graph.places < 0).sum())) > graph.num_nodes and not expected:
+            raise TrainError(
+                f"this model had no features and knows nodes by their ids, but {new:,} of the "
+                f"{graph.num_nodes:,} ids in {dataset.name} are new; train on this graph instead"
+            )
+        if new:
+            notes.append(f"nodes that were not in the training graph: {new:,}")
+    if saved.learned is not None:
+        model.network.adjacency = _carried_over(*saved.learned, graph, len(saved.parts))
+    with working_on(device) as device:
+        sizes = costs.Sizes.of(graph, len(saved.description["classes"]))
+        sampled = saved.description["settings"]["batch_size"] is not None
+        piecewise = sampled or costs.full_batch_bytes(model.recipe, sizes) > costs.free_bytes(device)
+        logits = infer(model.to(device), graph, device, piecewise=piecewise)
+    table = prediction_table(
+        dataset, logits, saved.description["classes"], saved.parts if unchanged else None
+    )
+    table.attrs["notes"] = notes
+    return table
+
+
+def _dataset(
+    saved: saving.SavedRun, data: Data | str | PathLike[str] | None, options: TableOptions
+) -> Dataset:
+    if data is None:
+        if (origin := saved.description["origin"]) is None:
+            raise TrainError("this run was trained on a graph in memory, so name the graph to label")
+        given = {name: value for name, value in vars(options).items() if value != getattr(TableOptions, name)}
+        data, options = origin["source"], TableOptions(**origin["options"] | given)
+    return read(data, options, saved.description["encoding"])
+
+
+@torch.no_grad()
+def _carried_over(indices: Tensor, raw_weight: Tensor, graph: Data, old_nodes: int) -> TrainableAdjacency:
+    """The graph with the learned weight on each edge that training saw. New edges keep the weight given."""
+    adjacency = TrainableAdjacency(graph.edge_index, graph.num_nodes, graph.edge_weight).cpu()
+    ends = graph.places[adjacency.indices]
+    if torch.equal(ends, indices):  # this keeps repeated edges apart
+        adjacency.raw_weight.copy_(raw_weight)
+    elif len(raw_weight):
+        known, order = (indices[0] * old_nodes + indices[1]).sort()
+        keys = ends[0] * old_nodes + ends[1]
+        place = torch.searchsorted(known, keys).clamp(max=len(known) - 1)
+        found = (known[place] == keys) & (ends >= 0).all(0)
+        adjacency.raw_weight[found] = raw_weight[order[place[found]]]
+    return adjacency

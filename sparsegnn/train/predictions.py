@@ -1,0 +1,66 @@
+"""Tables of results, in the user's own ids and class names."""
+
+import csv
+import sys
+from pathlib import Path
+from typing import TextIO
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from sparsegnn.data import Dataset, Split
+from sparsegnn.train.files import atomic
+
+PARTS = ("train", "val", "test")
+# What a spreadsheet would run. A plain signed number is no formula.
+_FORMULA, _NUMBER = r"\s*[=+\-@]|[\t\r]", r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
+
+
+def parts_of(split: Split) -> Tensor:
+    """[N] int8: each node's index in `PARTS`, or -1."""
+    parts = torch.full(split.train.shape, -1, dtype=torch.int8)
+    for number, mask in enumerate(split[:3]):
+        parts[mask.cpu()] = number
+    return parts
+
+
+def prediction_table(
+    dataset: Dataset, logits: Tensor, classes: list[str], parts: Tensor | None
+) -> pd.DataFrame:
+    """A row per node. `label` is the one in the input, and `split` is given for the training graph only."""
+    confidence, predicted = logits.softmax(1).max(1)
+    table = {
+        "id": dataset.node_ids,
+        "prediction": pd.Categorical.from_codes(predicted.numpy(), classes),
+        "confidence": confidence.double().numpy().round(4),
+        "label": pd.Categorical.from_codes(dataset.data.y.cpu().numpy(), dataset.class_names),
+    }
+    if parts is not None:
+        table["split"] = pd.Categorical.from_codes(parts.numpy(), PARTS)
+    return pd.DataFrame(table)
+
+
+def write_table(table: pd.DataFrame, path: Path | None) -> None:
+    """Write CSV, or by the suffix TSV or Parquet. With no `path`, write CSV to stdout."""
+    if path is None:
+        _write_text(table, sys.stdout, ",")
+        return
+    suffixes = [suffix.lower() for suffix in path.suffixes]
+    with atomic(path) as draft:
+        if ".parquet" in suffixes:
+            table.to_parquet(draft, index=False)
+        else:
+            _write_text(table, draft, "\t" if ".tsv" in suffixes else ",")
+
+
+def _write_text(table: pd.DataFrame, file: Path | TextIO, separator: str) -> None:
+    """A cell that a spreadsheet would take for a formula gets an apostrophe in front."""
+    table, quoting = table.copy(deep=False), csv.QUOTE_MINIMAL
+    for name in table.select_dtypes(exclude="number"):
+        cells = table[name].astype("string")
+        risky = cells.str.match(_FORMULA, na=False) & ~cells.str.fullmatch(_NUMBER, na=False)
+        table[name] = cells.mask(risky, "'" + cells)
+        if cells.str.contains(r"[\r\t;]", na=False).any():  # a spreadsheet may start a new cell there
+            quoting = csv.QUOTE_NONNUMERIC
+    table.to_csv(file, index=False, sep=separator, quoting=quoting, lineterminator="\n")

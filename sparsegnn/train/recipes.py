@@ -1,0 +1,130 @@
+"""Recipes: a model and how to train it, as plain data. Nothing here imports torch."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
+
+
+class TrainError(ValueError):
+    """A job that cannot be done as asked. The message names the cause."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Saved runs store these fields, so a new field's default must keep the old behaviour."""
+
+    model: str
+    hidden: int = 16  # over all heads
+    layers: int = 2  # graph layers, or propagation steps
+    heads: int = 1
+    output_heads: int = 1  # averaged in the last layer
+    residual: bool = False  # a linear layer at each end, and skip connections with layer norm between
+    dropout: float = 0.5
+    edge_dropout: float = 0.0  # of attention or propagation weights
+    alpha: float = 0.1  # appnp, gcnii: the share of the initial features in each step
+    theta: float = 0.5  # gcnii: layer l mixes in its weight matrix by log(theta / l + 1)
+    normalize_rows: bool = True  # applies to counts, such as bags of words
+    learn_edges: bool = False
+    lr: float = 0.01
+    weight_decay: float = 5e-4
+    deep_decay: float | None = None  # replaces weight_decay in the graph layers after the model's first layer
+    epochs: int = 200
+    patience: int = 0  # stop after this many epochs with no better one; 0 never stops early
+    select: Literal["loss", "score"] = "loss"  # the validation figure that picks the epoch
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not low <= value < high:
+                limit = f" and below {high}" if high < math.inf else ""
+                raise TrainError(f"{name} must be at least {low}{limit}, not {value}")
+        if self.select not in ("loss", "score"):
+            raise TrainError(f"select must be 'loss' or 'score', not {self.select!r}")
+        if self.hidden % self.heads:
+            raise TrainError(f"hidden ({self.hidden}) must be a multiple of heads ({self.heads})")
+        if self.residual and self.model not in STACKED:
+            raise TrainError(f"residual applies to {', '.join(STACKED)}, not to {self.model}")
+        if self.learn_edges and self.model == "mlp":
+            raise TrainError("mlp does not use the edges, so it cannot learn their weights")
+
+    @property
+    def hops(self) -> int:
+        """How far a node's prediction reaches into the graph."""
+        return 0 if self.model == "mlp" else self.layers
+
+    @property
+    def name(self) -> str:
+        return f"{'residual ' if self.residual else ''}{self.model} {self.layers}x{self.hidden}"
+
+
+STACKED = ("gcn", "sage", "gat", "gatv2", "transformer")
+ATTENTION = ("gat", "gatv2", "transformer", "agnn")
+NORMALIZED = ("gcn", "sgc", "appnp", "gcnii")  # whose layers weigh an edge by the degrees of its ends
+_RANGES = {
+    **dict.fromkeys(("hidden", "layers", "heads", "output_heads", "epochs"), (1, math.inf)),
+    **dict.fromkeys(("lr", "weight_decay", "deep_decay", "patience", "theta"), (0, math.inf)),
+    **dict.fromkeys(("dropout", "edge_dropout", "alpha"), (0, 1)),
+}
+
+_GAT = Recipe(
+    model="gat", hidden=64, heads=8, dropout=0.6, edge_dropout=0.6, lr=0.005, epochs=1000, patience=100
+)
+RECIPES = {
+    "gcn": Recipe(model="gcn", deep_decay=0.0),
+    "sage": Recipe(model="sage", hidden=64),
+    "gat": _GAT,
+    "gatv2": replace(_GAT, model="gatv2"),
+    "transformer": replace(_GAT, model="transformer"),
+    "sgc": Recipe(model="sgc", dropout=0.0, lr=0.2, weight_decay=1.3e-5, epochs=100),
+    "appnp": Recipe(model="appnp", hidden=64, layers=10),
+    "agnn": Recipe(model="agnn", epochs=400),
+    "gcnii": Recipe(
+        model="gcnii", hidden=64, layers=64, dropout=0.6, deep_decay=0.01, epochs=1500, patience=100
+    ),
+    "mlp": Recipe(model="mlp", hidden=64),
+}
+
+# Where the papers give a citation graph settings of its own.
+_PUBMED_GAT = {"output_heads": 8, "lr": 0.01, "weight_decay": 1e-3}
+PUBLISHED: dict[tuple[str, str], dict[str, Any]] = {
+    ("gat", "pubmed"): _PUBMED_GAT,
+    ("gatv2", "pubmed"): _PUBMED_GAT,
+    ("sgc", "citeseer"): {"weight_decay": 2.4e-5},
+    ("sgc", "pubmed"): {"weight_decay": 7.4e-5},
+    ("agnn", "citeseer"): {"layers": 4},
+    ("agnn", "pubmed"): {"layers": 4},
+    ("gcnii", "citeseer"): {"layers": 32, "hidden": 256, "theta": 0.6, "dropout": 0.7},
+    ("gcnii", "pubmed"): {"layers": 16, "hidden": 256, "theta": 0.4, "dropout": 0.5, "deep_decay": 5e-4},
+}
+
+_WIDE = Recipe(model="gcn", hidden=64, normalize_rows=False, epochs=300, patience=50, select="score")
+_DEEP = replace(_WIDE, residual=True, dropout=0.2, weight_decay=0.0, epochs=600, patience=100)
+# What `auto` tries, in order, for as long as its budget lasts.
+AUTO = (
+    replace(_DEEP, model="sage", layers=3),
+    _WIDE,
+    replace(_DEEP, model="gcn", layers=4),
+    replace(RECIPES["appnp"], epochs=300, patience=50),
+    replace(_DEEP, model="sage", layers=8),
+    replace(_DEEP, model="gat", layers=3, heads=4),
+    replace(_WIDE, model="mlp"),
+)
+
+
+def candidates(model: str, dataset: str = "", **overrides: Any) -> list[Recipe]:
+    """The recipes that `model` stands for: one, or several for "auto". An override of None is ignored."""
+    known = [field.name for field in fields(Recipe)]
+    if unknown := sorted(overrides.keys() - known):
+        raise TrainError(f"unknown option {unknown[0]!r}; a recipe has {', '.join(known)}")
+    given = {name: value for name, value in overrides.items() if value is not None}
+    if model == "auto":
+        usable = [
+            recipe
+            for recipe in AUTO
+            if not (given.get("learn_edges") and recipe.model == "mlp")
+            and not (given.get("residual") and recipe.model not in STACKED)
+        ]
+        return list(dict.fromkeys(replace(recipe, **given) for recipe in usable))
+    if model not in RECIPES:
+        raise TrainError(f"unknown model {model!r}; choose from auto, {', '.join(RECIPES)}")
+    return [replace(RECIPES[model], **PUBLISHED.get((model, dataset.lower()), {}) | given)]

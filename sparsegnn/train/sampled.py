@@ -1,0 +1,157 @@
+"""Running a model on pieces of a graph: sampled neighbourhoods to train, and exact layers to evaluate."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from sparsegnn.data import NeighborLoader
+from sparsegnn.nn.linear import Features
+from sparsegnn.pattern import Pattern
+from sparsegnn.sparse import SparseMatrix
+from sparsegnn.train.classifier import NodeClassifier
+from sparsegnn.train.features import Scaling, finite_rows
+from sparsegnn.train.network import Block, Hop
+from sparsegnn.train.recipes import NORMALIZED
+
+PIECE_NUMBERS = 2**25  # of input to one piece of a layer
+PIECE_EDGES = 2**22
+
+Rows = Callable[[Tensor], Features]  # from node numbers to their rows, on the device
+
+
+class SampledGraph:
+    """Keeps the graph and the features on the host, and moves one batch at a time to `device`."""
+
+    index_device = torch.device("cpu")
+
+    def __init__(
+        self, model: NodeClassifier, data: Data, device: torch.device, fanout: Sequence[int] = ()
+    ) -> None:
+        self.model, self.data, self.device = model, data.cpu() if data.is_cuda else data, device
+        self.x = model.raw_features(self.data)
+        bare = Data(edge_index=self.data.edge_index, num_nodes=data.num_nodes)
+        self.sample = NeighborLoader(bare, list(fanout[: model.recipe.hops]))
+        self.neighbours = NeighborLoader(bare, [-1])
+        self.degree = torch.bincount(bare.edge_index[1], minlength=data.num_nodes)
+        self.fixed = None if model.network.adjacency is not None else self._weights()
+
+    def training_logits(self, network: torch.nn.Module, seeds: Tensor) -> Tensor:
+        """`network` is the model's, or a wrapper of it. Each block computes only what later blocks read."""
+        batch, weights = self.sample(seeds), self.fixed or self._weights()
+        nodes, edges = list(accumulate(batch.num_sampled_nodes)), list(accumulate(batch.num_sampled_edges))
+        hops = [
+            self._hop(cast(Block, block), batch, weights, edges[-depth], nodes[-depth], nodes[-depth - 1])
+            for depth, block in enumerate(self.model.network.blocks, 1)
+        ]
+        return network(self._inputs(batch.n_id), hops)[0]
+
+    @torch.no_grad()
+    def infer(self, nodes: Tensor, embed: bool = False) -> Tensor:
+        """The logits of `nodes`, or with `embed` their embeddings, from all their neighbours.
+
+        Each layer is finished for every node before the next begins, so the work is that of one whole pass.
+        """
+        network, weights = self.model.network, self.fixed or self._weights()
+        everyone = torch.arange(self.data.num_nodes)
+        stages = [stage for stage in (network.encoder, *network.blocks, network.head) if stage is not None]
+        if embed and len(stages) > 1:
+            stages.pop()
+        rows: Rows = self._inputs
+        initial, width = (
+            rows,
+            self.x.shape[1] if isinstance(self.model.inputs, Scaling) else self.model.recipe.hidden,
+        )
+        for place, stage in enumerate(stages):
+            wanted = everyone if any(isinstance(later, Block) for later in stages[place + 1 :]) else nodes
+            table = None
+            for seeds in self._pieces(wanted, width, isinstance(stage, Block)):
+                out = (
+                    self._block(stage, seeds, rows, initial, weights)
+                    if isinstance(stage, Block)
+                    else stage(rows(seeds))
+                )
+                if table is None:
+                    table = torch.empty(len(everyone), out.shape[1])  # rows never written cost no memory
+                table.index_copy_(0, seeds, out.cpu())
+            assert table is not None
+            rows, width = self._rows_of(table), table.shape[1]
+            initial = rows if stage is network.encoder else initial
+        return rows(nodes)  # type: ignore[return-value]
+
+    def _inputs(self, nodes: Tensor) -> Features:
+        return self.model.inputs(finite_rows(self.x, nodes).to(self.device))
+
+    def _rows_of(self, table: Tensor) -> Rows:
+        return lambda nodes: table.index_select(0, nodes).to(self.device)
+
+    def _pieces(self, nodes: Tensor, width: int, with_neighbours: bool) -> Sequence[Tensor]:
+        """`nodes`, cut so that each piece reads a bounded number of rows and edges, hubs aside."""
+        limit = (
+            PIECE_EDGES if self.data.num_nodes * width <= PIECE_NUMBERS else max(1, PIECE_NUMBERS // width)
+        )
+        if not with_neighbours:
+            return nodes.split(limit)
+        piece = (self.degree[nodes] + 1).cumsum(0) // limit
+        return nodes.split(piece.unique_consecutive(return_counts=True)[1].tolist())
+
+    def _block(self, block: Block, seeds: Tensor, rows: Rows, initial: Rows, weights: "_Weights") -> Tensor:
+        batch = self.neighbours(seeds)
+        hop = self._hop(block, batch, weights, batch.num_edges, batch.num_nodes, len(seeds))
+        return block(rows(batch.n_id), initial(batch.n_id) if block.uses_initial else None, hop)
+
+    def _weights(self) -> "_Weights":
+        learned = self.model.network.adjacency
+        weight = self.data.edge_weight if learned is None else learned.edge_weight
+        edge_index = self.data.edge_index if learned is None else learned.edge_index
+        return _Weights(edge_index, weight, self.degree, self.model.recipe.model in NORMALIZED)
+
+    def _hop(
+        self, block: Block, batch: Data, weights: "_Weights", edges: int, sources: int, targets: int
+    ) -> Hop:
+        source, target, values = weights.of_batch(batch, edges, sources)
+        shape = (targets if block.conv.bipartite else sources, sources)
+        pattern = Pattern(target.to(self.device), source.to(self.device), shape)
+        return Hop(pattern if values is None else SparseMatrix(pattern, values.to(self.device)), targets)
+
+
+class _Weights:
+    """Edge weights for a batch, such that a layer that normalises by degree finds the whole graph's degrees.
+
+    A node's sampled edges are scaled up to the weight of all its edges. A node with none in the batch carries
+    that weight on its self-loop instead. Without this, the rim of a batch would seem to have degree 1.
+    """
+
+    def __init__(self, edge_index: Tensor, weight: Tensor | None, degree: Tensor, normalized: bool) -> None:
+        self.weight, self.normalized = weight, normalized
+        if not normalized:
+            return
+        target = edge_index[1]
+        loops = (edge_index[0] == target).nonzero()[:, 0]
+        total = (
+            degree.float() if weight is None else weight.new_zeros(len(degree)).index_add(0, target, weight)
+        )
+        own = torch.ones(len(loops)) if weight is None else weight[loops]
+        self.others = total.index_add(0, target[loops], own, alpha=-1)  # [N]
+        last = torch.full_like(total, -1, dtype=torch.int64)  # of repeated loops, the layers keep the last
+        last.scatter_reduce_(0, target[loops], torch.arange(len(loops), device=loops.device), "amax")
+        self.loop = torch.cat([own, own.new_ones(1)])[last]  # [N]
+
+    def of_batch(self, batch: Data, edges: int, nodes: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Sources, targets and weights, from the batch's leading `edges` and `nodes`."""
+        source, target = batch.edge_index[:, :edges]
+        values = None if self.weight is None else self.weight[batch.e_id[:edges]]
+        if not self.normalized:
+            return source, target, values
+        kept, n_id = source != target, batch.n_id[:nodes]
+        source, target, others = source[kept], target[kept], self.others[n_id]
+        values = torch.ones(len(source)) if values is None else values[kept]
+        sampled = torch.zeros_like(others).index_add(0, target.to(values.device), values)
+        bare = sampled == 0
+        values = values * (others / sampled.masked_fill(bare, 1))[target]
+        diagonal = torch.arange(nodes)
+        loops = self.loop[n_id] + others * bare
+        return torch.cat([source, diagonal]), torch.cat([target, diagonal]), torch.cat([values, loops])

@@ -1,0 +1,150 @@
+"""One epoch: the optimiser's steps, then the evaluation on the validation nodes."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch_geometric.data import Data
+
+from sparsegnn.data import Split
+from sparsegnn.kernels import backend_for
+from sparsegnn.train import ranks
+from sparsegnn.train.capture import Captured
+from sparsegnn.train.classifier import NodeClassifier
+from sparsegnn.train.metrics import METRICS
+from sparsegnn.train.recipes import Recipe
+from sparsegnn.train.sampled import SampledGraph
+from sparsegnn.train.whole import WholeGraph
+
+
+class Epoch(NamedTuple):
+    train_loss: float
+    val_loss: float
+    val_score: float
+    ms: float  # steps and evaluation
+
+
+class _Batch(NamedTuple):
+    seeds: Tensor
+    labels: Tensor
+    weight: float  # turns this rank's mean loss into its share of the mean over all ranks' seeds
+    share: float  # of the epoch's seeds, over all ranks
+
+
+class Trainer:
+    """A new model for `data`, its optimiser, and `epoch()` to advance them.
+
+    Randomness follows from `seed`, the epoch's number and the rank, so resuming needs no generator state.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        data: Data,
+        split: Split,
+        *,
+        classes: int | None = None,
+        metric: str = "accuracy",
+        seed: int = 0,
+        device: torch.device | str = "cpu",
+        batch_size: int | None = None,
+        fanout: Sequence[int] = (),
+    ) -> None:
+        self.device, self.seed, self.batch_size, self.epochs = torch.device(device), seed, batch_size, 0
+        self.rank, self.ranks, self.metric = ranks.rank(), ranks.world_size(), METRICS[metric]
+        self._reseed(seed)
+        self.model = NodeClassifier.untrained(recipe, data, classes or int(data.y.max()) + 1).to(self.device)
+        self.view = (
+            WholeGraph(self.model, data, self.device)
+            if batch_size is None
+            else SampledGraph(self.model, data, self.device, fanout)
+        )
+        self.y = data.y.to(self.device)
+        self.train_nodes, self.val_nodes, self.test_nodes = (
+            mask.nonzero()[:, 0].to(self.view.index_device) for mask in split[:3]
+        )
+        self.val_labels, self.everything = self.y[self.val_nodes], self._batch(self.train_nodes)
+        self.network = ranks.averaging(self.model.network)
+        self.modules, self.parameters = list(self.model.modules()), dict(self.model.named_parameters())
+        captures = batch_size is None and self.ranks == 1 and self.device.type == "cuda"
+        captures = captures and backend_for(self.device).name == "triton"  # the reference kernels synchronise
+        self.optimizer = torch.optim.Adam(_groups(self.model), lr=recipe.lr, fused=True, capturable=captures)
+        self.captured = Captured(self.device) if captures else None
+
+    def epoch(self, on_batch: Callable[[float], None] | None = None) -> Epoch:
+        """Train for an epoch and evaluate. `on_batch` gets the share of the mini-batches that is done."""
+        start = time.perf_counter()
+        self._reseed(hash((self.seed, self.epochs, self.rank)))
+        figures = self._epoch(on_batch) if self.captured is None else self.captured(self._epoch)
+        train_loss, val_loss, val_score = figures.tolist()
+        self.epochs += 1
+        return ranks.from_first(Epoch(train_loss, val_loss, val_score, 1000 * (time.perf_counter() - start)))
+
+    def score(self, nodes: Tensor) -> float:
+        self._set_training(False)
+        return float(self.metric(self.view.infer(nodes), self.y[nodes]))
+
+    def backward(self, batch: _Batch) -> Tensor:
+        """Set the gradients to those of the batch's mean loss. Returns this rank's loss."""
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        loss = cross_entropy(self.view.training_logits(self.network, batch.seeds), batch.labels)
+        (loss if batch.weight == 1 else loss * batch.weight).backward()
+        return loss.detach()
+
+    def batches(self) -> list[_Batch]:
+        """This rank's part of each step of the coming epoch. Every rank makes the same number of steps."""
+        if self.batch_size is None:
+            return [self.everything]
+        generator = torch.Generator().manual_seed(hash((self.seed, self.epochs)))
+        order = self.train_nodes[torch.randperm(len(self.train_nodes), generator=generator)]
+        return [self._batch(seeds) for seeds in order.split(self.batch_size)]
+
+    def _batch(self, seeds: Tensor) -> _Batch:
+        mine = seeds[self.rank :: self.ranks].contiguous()
+        weight = len(mine) * self.ranks / len(seeds)
+        mine = mine if len(mine) else seeds[:1]  # at weight 0, so that this rank still joins the average
+        return _Batch(mine, self.y[mine], weight, len(seeds) / len(self.train_nodes))
+
+    def _epoch(self, on_batch: Callable[[float], None] | None = None) -> Tensor:
+        self._set_training(True)
+        batches, train_loss = self.batches(), None
+        for done, batch in enumerate(batches, 1):
+            loss, share = self.backward(batch), batch.weight * batch.share / self.ranks
+            self.optimizer.step()
+            loss = loss if share == 1 else loss * share
+            train_loss = loss if train_loss is None else train_loss + loss
+            if on_batch is not None and self.batch_size is not None:
+                on_batch(done / len(batches))
+        assert train_loss is not None
+        self._set_training(False)
+        logits, labels = self.view.infer(self.val_nodes), self.val_labels
+        return torch.stack(
+            [ranks.total(train_loss), cross_entropy(logits, labels), self.metric(logits, labels)]
+        )
+
+    def _set_training(self, training: bool) -> None:
+        for module in self.modules:  # `train()` and `eval()` would add a tenth to an epoch on a small graph
+            module.__dict__["training"] = training
+
+    def _reseed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
+
+
+def _groups(model: NodeClassifier) -> list[dict[str, object]]:
+    """The parameters, grouped by weight decay. Learned edge weights get none."""
+    recipe, network = model.recipe, model.network
+    decay = dict.fromkeys(model.parameters(), recipe.weight_decay)
+    if recipe.deep_decay is not None:
+        decay |= dict.fromkeys(network.blocks[network.encoder is None :].parameters(), recipe.deep_decay)
+    if network.adjacency is not None:
+        decay[network.adjacency.raw_weight] = 0.0
+    return [
+        {"params": [parameter for parameter in decay if decay[parameter] == rate], "weight_decay": rate}
+        for rate in dict.fromkeys(decay.values())
+    ]
