@@ -25,4 +25,6 @@ setup: $(READY)
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	@# CUDA builds of torch bring their own Triton. Beside a CPU build, its interpreter tests the GPU kernels.
+	[ "$$(uname)" != Linux ] || $(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install --quiet triton==3.6.0
 	touch $@

@@ -2,8 +2,12 @@
 
 import pytest
 import torch
+from layer_cases import LAYERS, WIDTH, call, twins
+from oracles import assert_matches
 
 from sparsegnn import nn
+from sparsegnn.kernels.cpu.lanes import REGISTER_BYTES
+from sparsegnn.ops import dense
 from sparsegnn.sparse import from_torch_sparse
 
 
@@ -40,3 +44,48 @@ def test_sparse_features():
         layer(x[:, 1:].to_sparse())
     with pytest.raises(ValueError, match="between 0 and 1"):
         nn.Dropout(2)
+
+
+@pytest.mark.parametrize(
+    ("rows", "inner", "width"), [(1001, 64, 64), (4001, 100, 7), (9000, 3, 150), (700, 301, 16)]
+)
+@pytest.mark.parametrize("addend", [None, "bias", "rows"])
+def test_linear_kernel(rows, inner, width, addend):
+    extra = {None: [], "bias": [(width,)], "rows": [(rows, width)]}[addend]
+    inputs = [torch.randn(shape) for shape in [(rows, inner), (width, inner), *extra]]
+    assert_matches(dense.linear, lambda x, weight, addend=0: x @ weight.T + addend, inputs)
+    name = dense.linear(inputs[0].requires_grad_(), *inputs[1:]).grad_fn.name()
+    assert (name == "_LinearBackward") == (REGISTER_BYTES >= 32)
+
+
+def test_linear_kernel_second_derivative():
+    def second(linear):
+        return lambda x, w: torch.autograd.grad(linear(x, w).square().sum(), w, create_graph=True)[0]
+
+    assert_matches(
+        second(dense.linear), second(lambda x, w: x @ w.T), [torch.randn(1001, 64), torch.randn(64, 64)]
+    )
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers_on_a_graph_large_enough_for_the_dense_kernels(name):
+    arguments = {"GINConv": (lambda: torch.nn.Sequential(torch.nn.Linear(48, 48), torch.nn.Tanh()),)}.get(
+        name
+    )
+    arguments = arguments or [
+        {WIDTH: 48, 3: 48, 5: 16, 15: 48}.get(a, a) if i < 2 and name != "APPNP" else a
+        for i, a in enumerate(LAYERS[name][0])
+    ]
+    mine, theirs = twins(name, arguments)
+    edge_index, mine = torch.randint(22_000, (2, 30_000)), mine.float()
+    x = torch.randn(22_000, 48)
+    out, expected = call(mine, x, edge_index), call(theirs, x.double(), edge_index)
+    for layer, y in (mine, out), (theirs, expected):
+        y.square().sum().backward() if list(layer.parameters()) else None
+    pairs = [
+        (out, expected),
+        *((a.grad, b.grad) for a, b in zip(mine.parameters(), theirs.parameters(), strict=True)),
+    ]
+    size = max(wanted.norm() for _, wanted in pairs[1:] or pairs)
+    assert (out - expected).norm() < 1e-5 * expected.norm()
+    assert all((got - wanted).norm() < 1e-4 * size for got, wanted in pairs)

@@ -134,5 +134,5 @@ def test_bad_graphs():
         layer(x, edge_index, torch.ones(3))
     with pytest.raises(ValueError, match=r"size is \(11, 4\)"):
         layer(x, edge_index, size=(11, 4))
-    with pytest.raises(ValueError, match="not a .source, target. pair"):
+    with pytest.raises(ValueError, match=r"not a \(source, target\) pair"):
         twins("GCNConv")[0]((x, x), edge_index)

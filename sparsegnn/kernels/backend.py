@@ -54,8 +54,11 @@ class Backend(ABC):
         bounds = torch.arange(entries.shape[0] + 1, dtype=torch.int32, device=rows.device)
         return Csr(torch.searchsorted(rows, bounds, out_int32=True), entries.col[order], order.int())
 
-    def row_counts(self, entries: Entries) -> Tensor:
-        """The number of entries in each row: [N], int32."""
+    def count_power(self, entries: Entries, exponent: float, dtype: torch.dtype) -> Tensor:
+        """Each row's number of entries to the power 1, -0.5 or -1, and 0 for an empty row: [N]."""
+        return self._counts(entries).to(dtype).pow(exponent).nan_to_num(posinf=0)
+
+    def _counts(self, entries: Entries) -> Tensor:
         return entries.csr.indptr.diff()
 
     # Products. With scales, entry e = (i, j) has the coefficient row_scale[i] * values[e] * col_scale[j].

@@ -65,7 +65,7 @@ class Reference(Backend):
             [terms(run).sum(-1, dtype=sum_dtype(like.dtype)) for run in self._runs(entries, like)]
         )
 
-    def row_counts(self, entries: Entries) -> Tensor:
+    def _counts(self, entries: Entries) -> Tensor:
         row = entries.row.long()
         counts = torch.zeros(entries.shape[0], dtype=torch.int32, device=row.device)
         return counts.index_add(0, row, torch.ones_like(row, dtype=torch.int32))
@@ -106,7 +106,7 @@ class Reference(Backend):
             terms = _times(_gather(x, entries.col[run]), values, run)
             index = entries.row[run].long().reshape(terms.shape[:1] + ones).expand(terms.shape)
             out = out.scatter_reduce(0, index, terms, "amax" if largest else "amin")
-        return torch.where(self.row_counts(entries).reshape((rows, *ones)) > 0, out, 0)
+        return torch.where(self._counts(entries).reshape((rows, *ones)) > 0, out, 0)
 
     def gated_spmm(
         self,

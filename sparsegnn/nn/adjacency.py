@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsegnn.kernels import sum_dtype
 from sparsegnn.ops.checks import cast, check, device_of
 from sparsegnn.ops.dense import dropout
-from sparsegnn.ops.linear import SDDMM, SPMM, row_sums
+from sparsegnn.ops.linear import SDDMM, SPMM, count_power, row_sums
 from sparsegnn.ops.products import reduce_rows
 from sparsegnn.ops.signs import positive
 from sparsegnn.pattern import AnyStructure, transformed
@@ -137,18 +137,14 @@ class Adjacency:
 
     def degree_power(self, exponent: float) -> Tensor:
         """Each row's sum to a negative power, and 0, with a finite gradient, where the sum is 0."""
-
-        def build() -> Tensor:
-            degree = row_sums(self.structure, self.values, self.dtype)
-            if self.values is None:
-                return degree.pow_(exponent).nan_to_num_(posinf=0)
-            if exponent != -1 and not self.trusted:
-                absent = ~(positive(degree, _NEGATIVE_DEGREE) | degree.isnan())
-            else:
-                absent = degree == 0
-            return degree.masked_fill(absent, 1).pow(exponent).masked_fill(absent, 0)
-
-        return self.constant(("degree", exponent), build)
+        if self.values is None:
+            return count_power(self.structure, exponent, self.dtype)
+        degree = row_sums(self.structure, self.values, self.dtype)
+        if exponent != -1 and not self.trusted:
+            absent = ~(positive(degree, _NEGATIVE_DEGREE) | degree.isnan())
+        else:
+            absent = degree == 0
+        return degree.masked_fill(absent, 1).pow(exponent).masked_fill(absent, 0)
 
     def normalized(self, loops: bool, fill: float = 1.0, per_entry: bool = False) -> "Adjacency":
         """D^-1/2 (A + fill * I) D^-1/2, or without `loops` D^-1/2 A D^-1/2, for the degrees D of the targets."""

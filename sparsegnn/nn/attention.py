@@ -12,7 +12,7 @@ from sparsegnn.nn.graphs import Form, Graph, edge_index_of
 from sparsegnn.nn.layer import Layer, Pair, pair
 from sparsegnn.nn.linear import Features, linear
 from sparsegnn.ops.checks import cast, check
-from sparsegnn.ops.dense import dropout
+from sparsegnn.ops.dense import add, dropout
 from sparsegnn.ops.linear import SPMM
 from sparsegnn.ops.products import reduce_rows
 from sparsegnn.ops.scores import SOFTMAX
@@ -153,7 +153,7 @@ class AttentionLayer(Layer):
         """Concatenate or average the heads and add. The result is never what attention saved for backward."""
         merged = out = out.flatten(1) if self.concat else out.mean(1)
         for addend in addends:
-            out = out if addend is None else out + addend
+            out = out if addend is None else add(out, addend)
         return out.clone() if out is merged and self.concat and out.requires_grad else out
 
     def returned_weights(

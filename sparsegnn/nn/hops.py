@@ -1,6 +1,7 @@
 """A linear map of a fixed polynomial in the adjacency, as in SGC and SSGC."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,15 +24,15 @@ def polynomial(adjacency: Adjacency, x: Tensor, coefficients: Sequence[float]) -
 
 
 def smoothed_linear(
-    adjacency: Adjacency, x: Features, coefficients: Sequence[float], module: torch.nn.Module, cached: bool
+    adjacency: Adjacency, x: Features, coefficients: Sequence[float], module: Any, cached: bool
 ) -> Tensor:
     """module(polynomial(adjacency, x)) for a normalised adjacency, by the cheapest of three routes."""
-    if cached and _repays_caching(adjacency, x, len(coefficients) - 1, module.out_channels):  # type: ignore[arg-type]
+    if cached and _repays_caching(adjacency, x, len(coefficients) - 1, module.out_channels):
         key = ("smoothed", adjacency.reduce, adjacency.node_dim, tuple(coefficients))
         return linear(module, _remembered(adjacency, dense(x), coefficients, key))
     if not maps_first(adjacency, x, module, otherwise=False):
         return linear(module, polynomial(adjacency, dense(x), coefficients))
-    out = polynomial(adjacency, affine(x, module.weight), coefficients)  # type: ignore[arg-type]
+    out = polynomial(adjacency, affine(x, module.weight), coefficients)
     return out if module.bias is None else out + module.bias
 
 

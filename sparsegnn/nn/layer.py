@@ -106,11 +106,10 @@ class Layer(pyg.Untemplated):
             raise RuntimeError(f"{name} was accelerated with strict=True, but needs PyG's path: {reason}")
         edge_attr = arguments.get("edge_attr")
         adjacency = self.adjacency(graph, x, arguments.get("edge_weight"), arguments.get("size"), edge_attr)
-        x = (
-            tuple(None if part is None else dense(part) for part in x)
-            if isinstance(x, (tuple, list))
-            else dense(x)
-        )  # type: ignore[assignment]
+        source, target = pair(x)
+        given = (
+            (dense(source), None if target is None else dense(target)) if source is not x else dense(source)
+        )
         if not (isinstance(graph, Tensor) and graph.layout is torch.strided and graph.dtype is torch.int64):
             graph = edge_index_of(adjacency.structure, self.flow == "target_to_source")
             if "size" in arguments:
@@ -119,11 +118,11 @@ class Layer(pyg.Untemplated):
             arguments["edge_attr"] = adjacency.features
         if adjacency.values is not None:
             if "edge_weight" in arguments:
-                arguments["edge_weight"] = adjacency.values.to(pair(x)[0].dtype)
+                arguments["edge_weight"] = adjacency.values.to(source.dtype)
             elif adjacency.values.requires_grad or not bool((adjacency.values == 1).all()):
                 raise ValueError(f"{name} needs PyG's path, which takes no edge weights, because {reason}")
         pyg.forget_graph(self)
-        return self.original.forward(self, x=x, edge_index=graph, **arguments)
+        return self.original.forward(self, x=given, edge_index=graph, **arguments)
 
 
 def _per_edge(name: str, weights: Tensor, adjacency: Adjacency) -> Tensor:

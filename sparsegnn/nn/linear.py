@@ -1,5 +1,7 @@
 """Linear maps of dense or sparse features, and their place before or after an aggregation."""
 
+from typing import Any
+
 import torch
 import torch_geometric.nn
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from sparsegnn import ops
 from sparsegnn.nn.adjacency import Adjacency
 from sparsegnn.nn.pyg import has_hooks
+from sparsegnn.ops import dense as dense_ops
 from sparsegnn.sparse import SparseMatrix, from_torch_sparse
 
 Features = Tensor | SparseMatrix  # a tensor may be sparse too
@@ -21,9 +24,9 @@ def dense(x: Features) -> Tensor:
 
 
 def affine(x: Features, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias."""
+    """x @ weight.T + bias. The bias may have a row for each of x."""
     if isinstance(x, Tensor) and x.layout is torch.strided:
-        return torch.nn.functional.linear(x, weight, bias)
+        return dense_ops.linear(x, weight, bias)
     matrix = x if isinstance(x, SparseMatrix) else from_torch_sparse(x)
     if matrix.shape[1] != weight.shape[1]:
         raise ValueError(f"x has {matrix.shape[1]} features but the layer expects {weight.shape[1]}")
@@ -51,14 +54,29 @@ def is_plain(module: torch.nn.Module) -> bool:
     )
 
 
-def linear(module: torch.nn.Module, x: Features) -> Tensor:
-    """module(x), where x may be sparse."""
-    if not is_dense(x) and torch.nn.parameter.is_lazy(getattr(module, "weight", None)):
+def linear(module: Any, x: Features, addend: Tensor | None = None) -> Tensor:
+    """module(x) + addend, where x may be sparse."""
+    if not is_dense(x) and isinstance(getattr(module, "weight", None), torch.nn.UninitializedParameter):
         module(torch.empty(0, x.shape[1], dtype=x.dtype, device=x.device))
-    return affine(x, module.weight, module.bias) if is_plain(module) else module(dense(x))  # type: ignore[arg-type]
+    if not is_plain(module):
+        out = module(dense(x))
+    elif addend is not None and module.bias is None:
+        return affine(x, module.weight, addend)
+    else:
+        out = affine(x, module.weight, module.bias)
+    return out if addend is None else out + addend
 
 
-def maps_first(adjacency: Adjacency, x: Features, module: torch.nn.Module, otherwise: bool) -> bool:
+def network(module: Any, x: Tensor) -> Tensor:
+    """module(x), with the linear maps of a plain `Sequential` on our kernels."""
+    if type(module) is not torch.nn.Sequential or has_hooks(module) or "forward" in module.__dict__:
+        return affine(x, module.weight, module.bias) if is_plain(module) else module(x)
+    for step in module:
+        x = network(step, x)
+    return x
+
+
+def maps_first(adjacency: Adjacency, x: Features, module: Any, otherwise: bool) -> bool:
     """Whether to apply `module` before aggregating. Where the order is free, the narrower side is aggregated."""
     if not (
         adjacency.is_linear and is_plain(module) and adjacency.node_dim % len(x.shape) < len(x.shape) - 1
@@ -66,7 +84,7 @@ def maps_first(adjacency: Adjacency, x: Features, module: torch.nn.Module, other
         return otherwise
     if not isinstance(x, Tensor) or x.layout is not torch.strided:
         return True
-    width_out, width_in = module.weight.shape  # type: ignore[misc]
+    width_out, width_in = module.weight.shape
     if torch.compiler.is_compiling():
         return bool(width_out < width_in)
     # Features that need no gradient are aggregated in one direction only.
@@ -78,17 +96,11 @@ def maps_first(adjacency: Adjacency, x: Features, module: torch.nn.Module, other
 
 
 def neighbours_and_root(
-    adjacency: Adjacency,
-    source: Features,
-    module: torch.nn.Module,
-    target: Features | None,
-    root: torch.nn.Module | None,
+    adjacency: Adjacency, source: Features, module: Any, target: Features | None, root: Any
 ) -> Tensor:
-    """module(A source) + root(target), in the cheaper order."""
+    """module(A source) + root(target), in the cheaper order. Either of the last two may be None."""
     if not maps_first(adjacency, source, module, otherwise=False):
         out = linear(module, adjacency.apply(dense(source)))
-        return out if target is None or root is None else out + linear(root, target)
-    addend: Tensor | None = module.bias  # type: ignore[assignment]
-    if target is not None and root is not None:
-        addend = linear(root, target) if addend is None else linear(root, target) + addend
-    return adjacency.apply(affine(source, module.weight), addend)  # type: ignore[arg-type]
+        return out if target is None or root is None else linear(root, target, out)
+    addend = module.bias if target is None or root is None else linear(root, target, module.bias)
+    return adjacency.apply(affine(source, module.weight), addend)

@@ -6,10 +6,16 @@ import torch
 from torch import Tensor
 
 from sparsegnn.kernels import chosen
-from sparsegnn.kernels.cpu import dense
+from sparsegnn.kernels.cpu import dropout as hashed
+from sparsegnn.kernels.cpu import lanes, memory
+from sparsegnn.kernels.cpu.matmul import matmul, transposed_matmul
 from sparsegnn.ops.attention import draw_seed
 from sparsegnn.pattern import tracing, transformed
 from sparsegnn.pattern.modes import is_batched_gradient, lasting, unwrapped
+
+_LEAST_PRODUCT = 1 << 21  # multiply-adds; below that the call costs more than it saves
+_MOST_WEIGHTS = 1 << 17  # a larger weight leaves the cache, and BLAS does better
+_LEAST_SUM = 1 << 20  # numbers
 
 
 def _is_eager_cpu(x: Tensor) -> bool:
@@ -29,11 +35,86 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, seed: int, p: float) -> Tensor:
         ctx.draw = seed, p
-        return dense.dropout(x, seed, p)
+        return hashed.dropout(x, seed, p)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         if transformed() or is_batched_gradient(grad):
             ones = torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
-            return grad * lasting(lambda: dense.dropout(unwrapped(ones), *ctx.draw)), None, None
+            return grad * lasting(lambda: hashed.dropout(unwrapped(ones), *ctx.draw)), None, None
         return _Dropout.apply(grad, *ctx.draw), None, None
+
+
+def linear(x: Tensor, weight: Tensor, addend: Tensor | None = None) -> Tensor:
+    """x @ weight.T + addend, where addend is a bias or has the shape of the result."""
+    if _suits_kernel(x, weight, addend):
+        return _Linear.apply(x, weight, addend)
+    if addend is None or addend.dim() == 1:
+        return torch.nn.functional.linear(x, weight, addend)
+    return torch.nn.functional.linear(x, weight) + addend
+
+
+def _suits_kernel(x: Tensor, weight: Tensor, addend: Tensor | None) -> bool:
+    if torch.compiler.is_compiling() or x.dim() != 2 or weight.dim() != 2:
+        return False
+    (rows, inner), (width, depth) = x.shape, weight.shape
+    return (
+        _is_eager_cpu(x)
+        and rows * inner * width >= _LEAST_PRODUCT
+        and rows >= 4 * width
+        and depth == inner
+        and inner * width <= _MOST_WEIGHTS
+        and lanes.REGISTER_BYTES >= 32  # on Arm, BLAS may have a matrix unit to itself
+        and not torch.is_autocast_enabled("cpu")
+        and (addend is None or addend.shape in ((width,), (rows, width)))
+        and all(
+            t is None or (t.dtype is torch.float32 and t.is_cpu and type(t) in _PLAIN)
+            for t in (x, weight, addend)
+        )
+    )
+
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
+        needs_x, needs_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+        ctx.is_bias = addend is not None and addend.dim() == 1
+        return matmul(x, weight.T, addend)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        if torch.is_grad_enabled() or not _is_eager_cpu(grad) or is_batched_gradient(grad):
+            d_x, d_weight = None if weight is None else grad @ weight, None if x is None else grad.T @ x
+        else:
+            grad = grad.contiguous()
+            d_x = None if weight is None else matmul(grad, weight)
+            d_weight = None if x is None else transposed_matmul(grad, x)
+        return d_x, d_weight, None if not ctx.needs_input_grad[2] else grad.sum(0) if ctx.is_bias else grad
+
+
+def add(x: Tensor, addend: Tensor) -> Tensor:
+    """x + addend, with a large result on huge pages."""
+    if (
+        _is_eager_cpu(x)
+        and x.numel() >= _LEAST_SUM
+        and x.dtype == addend.dtype
+        and addend.shape in (x.shape, x.shape[1:])
+    ):
+        return _Add.apply(x, addend)
+    return x + addend
+
+
+class _Add(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, addend: Tensor) -> Tensor:
+        ctx.is_bias = addend.dim() < x.dim()
+        return torch.add(x, addend, out=memory.empty(x.shape, x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.sum(0) if ctx.is_bias else grad

@@ -86,10 +86,10 @@ _SPMM_BACKWARD = Operator(
     "Tensor values, Tensor x, Tensor grad, Tensor? row_scale, Tensor? col_scale) -> (Tensor, Tensor)",
     fake=lambda structure, values, x, *_: (like_entries(structure, x), x.new_empty(x.shape)),
 )
-_ROW_COUNTS = Operator(
-    "row_counts",
-    ") -> Tensor",
-    fake=lambda structure: structure.base_row.new_empty(structure.shape[0], dtype=torch.int32),
+_COUNT_POWER = Operator(
+    "count_power",
+    "float exponent, ScalarType dtype) -> Tensor",
+    fake=lambda structure, exponent, dtype: structure.base_row.new_empty(structure.shape[0], dtype=dtype),
 )
 
 
@@ -106,13 +106,11 @@ def spread_rows(structure: AnyStructure, data: Tensor) -> Tensor:
 def row_sums(structure: AnyStructure, values: Maybe, dtype: torch.dtype) -> Tensor:
     """The sum of each row's values [E], or its number of entries: [N]."""
     if values is None:
-        return _ROW_COUNTS(structure).to(dtype)
+        return count_power(structure, 1.0, dtype)
     ones = torch.ones(structure.shape[1], 1, dtype=dtype, device=device_of(structure))
     return SPMM(structure, values, ones, None, None, None).squeeze(1)
 
 
-def mean_scale(structure: AnyStructure, dtype: torch.dtype) -> Tensor:
-    """One over each row's number of entries: [N]."""
-    return structure.derived(
-        ("mean", dtype), lambda: row_sums(structure, None, dtype).clamp(min=1).reciprocal()
-    )
+def count_power(structure: AnyStructure, exponent: float, dtype: torch.dtype) -> Tensor:
+    """Each row's number of entries to the power 1, -0.5 or -1, and 0 for an empty row: [N]. It is cached."""
+    return structure.derived(("counts", exponent, dtype), lambda: _COUNT_POWER(structure, exponent, dtype))

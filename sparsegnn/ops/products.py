@@ -5,7 +5,7 @@ from torch import Tensor
 from sparsegnn.kernels import sum_dtype
 from sparsegnn.ops.checks import alike, cast, check, coefficients
 from sparsegnn.ops.extremum import EXTREMUM
-from sparsegnn.ops.linear import SDDMM, SPMM, mean_scale
+from sparsegnn.ops.linear import SDDMM, SPMM, count_power
 from sparsegnn.pattern import AnyStructure, Pattern, structure_of
 
 
@@ -40,7 +40,7 @@ def reduce_rows(
     if reduce == "sum":
         return SPMM(structure, values, x, None, None, addend)
     if reduce == "mean":
-        return SPMM(structure, values, x, mean_scale(structure, sum_dtype(x.dtype)), None, addend)
+        return SPMM(structure, values, x, count_power(structure, -1.0, sum_dtype(x.dtype)), None, addend)
     if reduce not in ("max", "min"):
         raise ValueError(f"reduce must be 'sum', 'mean', 'max' or 'min', got {reduce!r}")
     out = cast(EXTREMUM(structure, values, cast(x, sum_dtype(x.dtype)), reduce == "max"), x.dtype)

@@ -53,7 +53,7 @@ class Operator:
             run,
             mutates_args=(),
             tags=ON_HOST,
-            schema=f"({_HANDLE}, {schema}".replace(", )", ")"),
+            schema=f"({_HANDLE}, {schema}",
         )
         op.register_fake(lambda *args: fake(Traced(*args[:6]), *args[_HANDLE_SIZE:]))
         if backward is not None:
@@ -136,7 +136,7 @@ class _Function(torch.autograd.Function):
 def regraphed(
     compute: Callable[..., Tensor], inputs: Sequence[Tensor | None], needs: Sequence[bool], grad: Tensor
 ) -> list[Tensor | None]:
-    """Differentiable gradients of `compute(*inputs)`, for a fused kernel whose own backward has no derivative."""
+    """Differentiable gradients of `compute(*inputs)`, for a fused backward that has no derivative."""
     # Aliases keep two arguments apart when the caller passed one tensor for both.
     aliases = [x.view_as(x) if need and x is not None else x for x, need in zip(inputs, needs, strict=True)]
     wanted = [x for x, need in zip(aliases, needs, strict=True) if need and x is not None]

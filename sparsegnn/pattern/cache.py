@@ -55,7 +55,7 @@ def _refuse(row: Tensor, col: Tensor, shape: tuple[int, int]) -> NoReturn:
 
 
 def cached(row: Tensor, col: Tensor, shape: tuple[int, int], owner: object = None) -> Structure:
-    """The structure of these indices, built once for as long as their memory lives and holds the same numbers.
+    """The structure of these indices, built once while their memory lives and holds the same numbers.
 
     `owner` stands in for the memory when it hands out new tensors on every request.
     """

@@ -1,4 +1,4 @@
-"""The modes of torch in which a tensor is not plain memory. All use of torch's private API for them is here."""
+"""The modes of torch in which a tensor is not plain memory, and torch's private API for them."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -14,7 +14,7 @@ ON_HOST = (torch.Tag.cudagraph_unsafe,)
 
 
 def tracing() -> bool:
-    """Whether calls are being recorded: by `torch.compile`, `torch.export`, `jit.trace` or a dispatch mode."""
+    """Whether calls are recorded: by `torch.compile`, `torch.export`, `jit.trace` or a dispatch mode."""
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 

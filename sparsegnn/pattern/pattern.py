@@ -18,7 +18,7 @@ class Pattern:
     """Where the entries of an N x M sparse matrix are: entry e is at (row[e], col[e]).
 
     A pattern is validated and immutable, and keeps the order and the duplicates that it was given. It holds
-    its own copy of the indices, so passing it to an operator or a layer costs no check and no synchronisation.
+    its own copy of the indices, so an operator or a layer needs no check and no synchronisation.
     """
 
     structure: AnyStructure  # internal
@@ -99,7 +99,7 @@ def structure_of(pattern: Pattern) -> AnyStructure:
     if not isinstance(structure, Traced):
         return Traced(structure.row, structure.col, *structure.shape) if tracing() else structure
     if not (tracing() or transformed()):  # it has left the program that made it
-        pattern.structure = structure = resolve(*structure.fields)
+        pattern.structure = structure = resolve(*structure.fields[:5])
     return structure
 
 
@@ -148,7 +148,7 @@ def check_shape(shape: Sequence[int]) -> tuple[int, int]:
 
 
 def register_tree(kind: type, flatten: Callable[[Any], Any], unflatten: Callable[..., Any]) -> None:
-    """Let `torch.export` and `torch.func` look inside a type. `flatten` gives named parts and a JSON context."""
+    """Let `torch.export` and `torch.func` look inside a type. `flatten` gives named parts and a context."""
 
     def plain(node: Any) -> tuple[list[Any], Any]:
         parts, context = flatten(node)

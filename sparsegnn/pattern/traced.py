@@ -101,7 +101,7 @@ AnyStructure = Structure | Traced
 
 
 def checked_rows(structure: AnyStructure) -> Tensor:
-    """Each entry's row as int64, safe to index with: a compiled kernel's own bounds check ends the process."""
+    """Each entry's row as int64, safe to index with: a compiled kernel's bounds check ends the process."""
     if isinstance(structure, Traced) and tracing():
         return _rows(*structure.fields)
     return structure.row.to(torch.int64, copy=True)

@@ -1,6 +1,5 @@
 """The kernel interface on the CPU: allocate results, pick tiles, launch."""
 
-from array import array
 from collections.abc import Sequence
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from sparsegnn.kernels import dropout
 from sparsegnn.kernels.backend import Backend, sum_dtype
 from sparsegnn.kernels.cpu import attention, indices, products
+from sparsegnn.kernels.cpu.frames import words
 from sparsegnn.kernels.cpu.memory import empty
 from sparsegnn.kernels.cpu.schedule import Hubs, heads_per_tile, over_rows, plan, tiles
 from sparsegnn.kernels.cpu.threads import launch, spread
@@ -75,28 +75,33 @@ class Cpu(Backend):
     ) -> tuple[Tensor, Tensor, int] | None:
         nnz = row.shape[0]
         blocks = spread(nnz)
-        new_row, new_col, counts = (
+        new_row, new_col, (counts, place) = (
             empty((nnz,), torch.int32),
             empty((nnz,), torch.int32),
-            array("q", [0, 0] * blocks),
+            words(2 * blocks),
         )
-        launch((indices.copy,), (row, col, *shape, new_row, new_col, counts), nnz, blocks, nnz * 4)
+        launch((indices.copy,), (row, col, *shape, new_row, new_col, place), nnz, blocks, nnz * 4)
         return None if any(counts[::2]) else (new_row, new_col, sum(counts[1::2]))
 
     def same_indices(self, entries: Entries, row: Tensor, col: Tensor) -> bool:
-        differs, nnz = array("q", [0]), entries.nnz
-        launch((indices.compare,), (row, col, entries.row, entries.col, differs), nnz, spread(nnz), nnz * 4)
+        (differs, place), nnz = words(1), entries.nnz
+        launch((indices.compare,), (row, col, entries.row, entries.col, place), nnz, spread(nnz), nnz * 4)
         return not differs[0]
 
     def compress(self, entries: Entries) -> Csr:
-        rows, nnz = entries.shape[0], entries.nnz
-        indptr, unsorted = empty((rows + 1,), torch.int32), array("q", [0])
-        launch((indices.count,), (entries.row, rows, indptr, unsorted), nnz)
-        if not unsorted[0]:
-            return Csr(indptr, entries.col, None)
-        index, order = empty((nnz,), torch.int32), empty((nnz,), torch.int32)
-        launch((indices.place,), (entries.row, entries.col, rows, indptr, index, order), nnz)
-        return Csr(indptr, index, order)
+        rows, nnz, (moved, place) = entries.shape[0], entries.nnz, words(1)
+        indptr, index, order = (
+            empty((rows + 1,), torch.int32),
+            empty((nnz,), torch.int32),
+            empty((nnz,), torch.int32),
+        )
+        launch((indices.compress,), (entries.row, entries.col, rows, indptr, index, order, place), nnz)
+        return Csr(indptr, index, order) if moved[0] else Csr(indptr, entries.col, None)
+
+    def count_power(self, entries: Entries, exponent: float, dtype: torch.dtype) -> Tensor:
+        out = empty(entries.shape[:1], dtype)
+        launch((indices.count_power,), (entries.csr.indptr, exponent, out), entries.shape[0])
+        return out
 
     def spmm(
         self,
@@ -256,10 +261,10 @@ class Cpu(Backend):
             col_side,
             (*row_side, att, None, None, *options),
         )
-        # NumPy adds the blocks in one order, whatever torch's thread count.
-        d_third = (
-            _rounded(d_v, out) if d_v is not None else torch.tensor(d_att.numpy().sum(0), device=a.device)
-        )  # type: ignore[union-attr]
+        if d_att is not None:  # NumPy adds the blocks in one order, whatever torch's thread count
+            d_v = torch.tensor(d_att.numpy().sum(0), device=a.device)
+        assert d_v is not None
+        d_third = d_v if v is None else _rounded(d_v, v)
         return _rounded(d_a, a), _rounded(d_b, b), d_third, d_scores
 
 

@@ -27,7 +27,7 @@ _TYPES = {
 # Numba notices changes to a kernel's own file only, not to the intrinsics that it calls.
 _SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].glob("cpu/*.py")))))
 
-addresses: dict[tuple[Hashable, ...], int] = {}
+_addresses: dict[tuple[Hashable, ...], int] = {}
 _alive: list[Any] = []
 _lock = threading.Lock()
 
@@ -35,12 +35,12 @@ _lock = threading.Lock()
 def build(key: tuple[Any, ...]) -> int:
     """The address of the code for `key`, which is a kernel and then the type of each of its arguments."""
     with _lock:
-        if key not in addresses:
+        if key not in _addresses:
             (factory, *constants), *arguments = key
             signature = types.void(*(_TYPES[argument] for argument in arguments))
             _alive.append(_compile(factory(*constants), signature, factory.__name__, constants))
-            addresses[key] = _alive[-1].address
-    return addresses[key]
+            _addresses[key] = _alive[-1].address
+    return _addresses[key]
 
 
 def _compile(function: Callable[..., None], signature: Any, name: str, constants: list[Any]) -> Any:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from sparsegnn.kernels.cpu.vector import real
+
 
 # fmt: off
 def copy() -> Callable[..., None]:
@@ -17,7 +19,7 @@ def copy() -> Callable[..., None]:
         faults = loops = 0
         for entry in range(first, last):
             i, j = np.int64(row[entry]), np.int64(col[entry])
-            faults += (i < 0) | (i >= rows) | (j < 0) | (j >= cols)
+            faults += int((i < 0) | (i >= rows) | (j < 0) | (j >= cols))
             loops += i == j
             new_row[entry], new_col[entry] = i, j
         counts[2 * block], counts[2 * block + 1] = faults, loops
@@ -40,35 +42,39 @@ def compare() -> Callable[..., None]:
     return kernel
 
 
-def count() -> Callable[..., None]:
-    """Fill `indptr`, and set `unsorted[0]` unless the entries are grouped by row already."""
+def compress() -> Callable[..., None]:
+    """A counting sort by row. If the entries are grouped already it fills `indptr` alone, else sets `moved[0]`."""
 
-    def kernel(block: int, first: int, last: int, row: Any, rows: int, indptr: Any, unsorted: Any) -> None:
+    def kernel(
+        block: int, first: int, last: int, row: Any, col: Any, rows: int,
+        indptr: Any, index: Any, order: Any, moved: Any,
+    ) -> None:
         for i in range(rows + 1):
             indptr[i] = 0
         previous, falls = 0, False
         for entry in range(last):
             indptr[row[entry] + 1] += 1
             previous, falls = row[entry], falls | (row[entry] < previous)
-        for i in range(rows):
-            indptr[i + 1] += indptr[i]
-        unsorted[0] = falls
+        total = 0
+        for i in range(1, rows + 1):
+            # To be sorted, each row's slot holds its start, and serves as a cursor that ends at its stop.
+            indptr[i], total = total if falls else total + indptr[i], total + indptr[i]
+        if falls:
+            moved[0] = 1
+            for entry in range(last):
+                position = indptr[row[entry] + 1]
+                indptr[row[entry] + 1] = position + 1
+                index[position], order[position] = col[entry], entry
 
     return kernel
 
 
-def place() -> Callable[..., None]:
-    """The second half of a counting sort. `indptr` serves as the cursors, and is put back."""
-
-    def kernel(
-        block: int, first: int, last: int, row: Any, col: Any, rows: int, indptr: Any, index: Any, order: Any
-    ) -> None:
-        for entry in range(last):
-            position = indptr[row[entry]]
-            indptr[row[entry]] = position + 1
-            index[position], order[position] = col[entry], entry
-        for i in range(rows, 0, -1):
-            indptr[i] = indptr[i - 1]
-        indptr[0] = 0
+def count_power() -> Callable[..., None]:
+    def kernel(block: int, first: int, last: int, indptr: Any, exponent: int, out: Any) -> None:
+        power = real(exponent)
+        for row in range(first, last):
+            count = np.float64(indptr[row + 1] - indptr[row])
+            scale = 1 / count if power == -1 else 1 / np.sqrt(count) if power == -0.5 else count
+            out[row] = scale if count else 0
 
     return kernel

@@ -24,6 +24,7 @@ from sparsegnn.kernels.cpu.vector import (
 @no_type_check
 def product(tile_heads: int, tile_width: int, whole: bool, counting: bool, flipped: bool) -> Callable[..., None]:
     """SpMM into `out`, SDDMM with `mate` into `dots`, or both on one gather of `x`; gated if `own` is given."""
+    narrow = tile_heads * tile_width <= 16  # one register: sums take turns, or each would wait for the last
 
     def kernel(
         block: int, first: int, last: int, starts: Any, stops: Any, index: Any, order: Any, ahead: int,
@@ -39,7 +40,8 @@ def product(tile_heads: int, tile_width: int, whole: bool, counting: bool, flipp
             for head in range(0, heads, tile_heads):
                 for start in range(begin, end, tile_width):
                     offset = head * width + start
-                    total, scale = tile, load_or(row_scale, row, scalar, one)
+                    total = second = third = fourth = tile
+                    scale = load_or(row_scale, row, scalar, one)
                     mine = load_or(mate, row * stride + offset, tile, tile) * scale
                     reference = load_or(own, row * stride + offset, tile, tile)
 
@@ -63,8 +65,12 @@ def product(tile_heads: int, tile_width: int, whole: bool, counting: bool, flipp
                             dot = head_sums(mine * term) * weight
                             store(dots, slot, dot + load(dots, slot, per_head) if start else dot)
                         total = fma(weight * load_or(values, slot, per_head, one), term, total)
+                        if narrow:
+                            total, second, third, fourth = second, third, fourth, total
 
                     if out is not None:
+                        if narrow:
+                            total = (total + second) + (third + fourth)
                         extra = load_or(addend, row * addend_stride + offset, tile, tile)
                         store(out, row * stride + offset, fma(total, scale, extra))
 

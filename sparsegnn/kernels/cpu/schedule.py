@@ -16,13 +16,14 @@ from torch import Tensor
 
 from sparsegnn.kernels.backend import sum_dtype
 from sparsegnn.kernels.cpu.compiler import Kernel
+from sparsegnn.kernels.cpu.frames import Argument, Int32s
 from sparsegnn.kernels.cpu.lanes import REGISTER_BYTES
 from sparsegnn.kernels.cpu.memory import empty
-from sparsegnn.kernels.cpu.threads import ROW_COST, Argument, launch
+from sparsegnn.kernels.cpu.threads import ROW_COST, launch
 from sparsegnn.kernels.entries import Csr, Entries
 
 LOOKAHEAD = 16
-_CACHED_NUMBERS = 1 << 17  # gathers from fewer numbers than this need no prefetch
+_CACHED_NUMBERS = 1 << 18  # gathers from fewer numbers than this need no prefetch
 _TILE_REGISTERS = 8
 _BLOCK_COST, _MAX_BLOCKS = 512, 1024
 _SEGMENT, _MAX_SEGMENTS = 1 << 14, 128
@@ -42,7 +43,8 @@ class Hubs(NamedTuple):
 
 class Plan(NamedTuple):
     csr: Csr
-    stops: Tensor  # [N]
+    stops: Tensor | None  # [N], where hubs make them differ from the next row's start
+    addresses: tuple[Int32s | None, ...]  # of starts, stops, index and order
     cost: int
     blocks: int  # of the first launch; each segment is one more
     hubs: Hubs | None
@@ -59,11 +61,13 @@ def plan(entries: Entries) -> Plan:
 def _plan(csr: Csr, rows: int, nnz: int) -> Plan:
     cost = nnz + ROW_COST * rows
     blocks = min(cost // _BLOCK_COST + 1, _MAX_BLOCKS)
-    stops = csr.indptr[1:]
+    indptr, index, order = csr
+    starts_at, index_at = Int32s(indptr.data_ptr()), Int32s(index.data_ptr())
+    order_at = None if order is None else Int32s(order.data_ptr())
     longest = max(_SEGMENT, nnz // _MAX_SEGMENTS)
-    if nnz <= longest or not len(hubs := (csr.indptr.diff() > longest).nonzero()[:, 0]):
-        return Plan(csr, stops, cost, blocks, None)
-    begin, end = csr.indptr[hubs].long(), stops[hubs].long()
+    if nnz <= longest or not len(hubs := (indptr.diff() > longest).nonzero()[:, 0]):
+        return Plan(csr, None, (starts_at, Int32s(starts_at + 4), index_at, order_at), cost, blocks, None)
+    begin, end = indptr[hubs].long(), indptr[hubs + 1].long()
     lengths = (end - begin + longest - 1) // longest
     hub = torch.repeat_interleave(lengths)
     starts = (
@@ -71,7 +75,8 @@ def _plan(csr: Csr, rows: int, nnz: int) -> Plan:
         + (torch.arange(len(hub), device=hub.device) - (lengths.cumsum(0) - lengths)[hub]) * longest
     )
     segments = Hubs(hubs, lengths, hubs[hub], starts.int(), torch.minimum(starts + longest, end[hub]).int())
-    return Plan(csr, stops.index_put((hubs,), begin.int()), cost, blocks, segments)
+    stops = indptr[1:].index_put((hubs,), begin.int())
+    return Plan(csr, stops, (starts_at, Int32s(stops.data_ptr()), index_at, order_at), cost, blocks, segments)
 
 
 def add_parts(hubs: Hubs, outs: Sequence[Tensor | None], parts: Sequence[Tensor | None]) -> None:
@@ -95,10 +100,11 @@ def over_rows(
     `outs` and `own` have one row per row of the matrix. Segments get None for `once`. `width` is the number of
     features that an entry gathers.
     """
-    (indptr, index, order), stops, cost, blocks, hubs = plan(entries)
+    (indptr, index, order), _, addresses, cost, blocks, hubs = plan(entries)
     rows, cols = entries.shape
-    ahead = entries.nnz - LOOKAHEAD if cols * width + entries.nnz > _CACHED_NUMBERS else 0
-    arguments = (indptr, stops, index, order, ahead, *outs, *own, *shared, *once)
+    scattered = cols * width + (0 if order is None else entries.nnz)
+    ahead = entries.nnz - LOOKAHEAD if scattered > _CACHED_NUMBERS else 0
+    arguments = (*addresses, ahead, *outs, *own, *shared, *once)
     for kernel, span in passes:
         launch(kernel, (*arguments, *span), rows, blocks, cost * max(width, 16), indptr)
     if hubs is not None:

@@ -6,12 +6,11 @@ from an atomic counter. The blocks depend on the input alone, so results do not 
 
 import ctypes
 import os
-import struct
 import sys
-from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,16 +20,25 @@ from numba.core.typing import signature
 from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
-from sparsegnn.kernels.cpu.compiler import Kernel, addresses, build
-
-Argument = Tensor | array | int | float | None
+from sparsegnn.kernels.cpu.compiler import Kernel, build
+from sparsegnn.kernels.cpu.frames import (
+    ARGUMENTS,
+    BLOCKS,
+    FIRST_BLOCK,
+    KERNEL,
+    MAX_ARGUMENTS,
+    ROWS,
+    STARTS,
+    Argument,
+    Frame,
+    layout,
+)
 
 ROW_COST = 4  # what starting and storing a row costs, in entries
 _WORK_PER_THREAD = 1 << 16  # numbers to touch; less does not repay waking a thread
-_MAX_ARGUMENTS = 36
-# The frame that threads share, in 64-bit words. The counter has a cache line to itself.
-_COUNTER, _KERNEL, _ROWS, _BLOCKS, _FIRST_BLOCK, _STARTS, _ARGUMENTS = 0, 8, 9, 10, 11, 12, 13
-_PADDING = [0] * _MAX_ARGUMENTS
+
+_code: dict[tuple[Any, ...], int] = {}
+_contiguous, _address, _dtype = Tensor.contiguous, Tensor.data_ptr, attrgetter("dtype")
 
 
 @intrinsic
@@ -55,9 +63,9 @@ def _invoke(typing: Any, frame: Any, block: Any, first: Any, last: Any) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
         word = ir.IntType(64)
-        slots = [_KERNEL, *range(_ARGUMENTS, _ARGUMENTS + _MAX_ARGUMENTS)]
+        slots = [KERNEL, *range(ARGUMENTS, ARGUMENTS + MAX_ARGUMENTS)]
         address, *words = [builder.load(builder.gep(args[0], [word(slot)])) for slot in slots]
-        kind = ir.FunctionType(ir.VoidType(), [word] * (3 + _MAX_ARGUMENTS))
+        kind = ir.FunctionType(ir.VoidType(), [word] * (3 + MAX_ARGUMENTS))
         builder.call(builder.inttoptr(address, kind.as_pointer()), [*args[1:], *words])
 
     return signature(types.void, frame, types.int64, types.int64, types.int64), emit
@@ -66,8 +74,8 @@ def _invoke(typing: Any, frame: Any, block: Any, first: Any, last: Any) -> Any:
 @register_jitable
 def _boundary(frame: Any, block: int) -> int:
     """The first row of a block. Given row starts, blocks hold equal work rather than equal rows."""
-    rows, blocks, starts = frame[_ROWS], frame[_BLOCKS], _starts(frame[_STARTS])
-    if frame[_STARTS] == 0:
+    rows, blocks, starts = frame[ROWS], frame[BLOCKS], _starts(frame[STARTS])
+    if frame[STARTS] == 0:
         return rows * block // blocks
     wanted = (starts[rows] + ROW_COST * rows) * block // blocks
     low, high = 0, rows
@@ -83,8 +91,8 @@ def _boundary(frame: Any, block: int) -> int:
 def _worker() -> Callable[..., None]:
     def work(frame: Any) -> None:
         block = _claim(frame)
-        while block < frame[_BLOCKS]:
-            _invoke(frame, frame[_FIRST_BLOCK] + block, _boundary(frame, block), _boundary(frame, block + 1))
+        while block < frame[BLOCKS]:
+            _invoke(frame, frame[FIRST_BLOCK] + block, _boundary(frame, block), _boundary(frame, block + 1))
             block = _claim(frame)
 
     return work
@@ -140,39 +148,28 @@ def launch(
     first_block: int = 0,
 ) -> None:
     """Run `kernel` to the end. Tensors that it writes must be contiguous, and not float16."""
-    key: list[Any] = [kernel, int, int, int]
-    words = [0] * _KERNEL + [0, rows, blocks, first_block, 0 if indptr is None else indptr.data_ptr()]
-    alive = []
-    for argument in arguments:
-        if argument is None:
-            key.append(None)
-            words.append(0)
-        elif isinstance(argument, int):
-            key.append(int)
-            words.append(argument)
-        elif isinstance(argument, float):
-            key.append(int)
-            words.append(struct.unpack("q", struct.pack("d", argument))[0])
-        elif isinstance(argument, array):  # of int64: small results, cheaper to read than a tensor's
-            key.append(torch.int64)
-            words.append(argument.buffer_info()[0])
-        else:
-            # Not every CPU converts float16, so torch does.
-            tensor = (argument.float() if argument.dtype is torch.float16 else argument).contiguous()
-            address = tensor.data_ptr()
-            if not address and tensor.numel():
-                raise TypeError(
-                    f"a {type(argument).__name__} without memory of its own cannot be computed on"
-                )
-            alive.append(tensor)
-            key.append(tensor.dtype)
-            words.append(address)
-    words[_KERNEL] = addresses.get(tuple(key)) or build(tuple(key))
-    frame = array("q", words + _PADDING)
-    _run(frame.buffer_info()[0], 1 if work < 2 * _WORK_PER_THREAD else min(work // _WORK_PER_THREAD, blocks))
+    number, pick_tensors, pick_words, pack, kinds = layout(tuple(map(type, arguments)))
+    tensors = tuple(map(_contiguous, pick_tensors(arguments)))
+    key = (kernel, number, *map(_dtype, tensors))
+    if (code := _code.get(key)) is None:
+        if torch.float16 in key[2:]:  # not every CPU converts it, so torch does
+            wide = [x.float() if isinstance(x, Tensor) and x.dtype is torch.float16 else x for x in arguments]
+            return launch(kernel, wide, rows, blocks, work, indptr, first_block)
+        code = _code[key] = build((kernel, int, int, int, *kinds(key[2:])))
+    places = tuple(map(_address, tensors))
+    if 0 in places and any(x.numel() and not x.data_ptr() for x in tensors):
+        raise TypeError(
+            "a tensor without memory of its own, such as a wrapper subclass, cannot be computed on"
+        )
+    frame, starts = Frame(), 0 if indptr is None else indptr.data_ptr()
+    pack(frame, 8 * KERNEL, code, rows, blocks, first_block, starts, *pick_words((*arguments, *places)))
+    if work < 2 * _WORK_PER_THREAD:
+        _entry_point()(frame)
+    else:
+        _run(frame, min(work // _WORK_PER_THREAD, blocks))
 
 
-def _run(frame: int, useful: int) -> None:
+def _run(frame: Any, useful: int) -> None:
     work = _entry_point()
     threads = 1 if useful == 1 else torch.get_num_threads()
     if threads == 1:

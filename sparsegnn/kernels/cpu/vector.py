@@ -174,7 +174,9 @@ def survivors(typing: Any, seed: Any, entry: Any, head: Any, threshold: Any, lik
     """Which heads of `entry`, from `head` on, dropout keeps."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
-        return cgutils.pack_array(builder, lanes.survivors(builder, *args[:4], like.count, like.lanes))
+        return cgutils.pack_array(
+            builder, lanes.survivors(builder, args[0], args[1], args[2], args[3], like.count, like.lanes)
+        )
 
     return signature(Vector(like.real, like.heads, like.width, True), *[types.int64] * 4, like), emit
 

@@ -37,7 +37,7 @@ class ChebConv(Layer, torch_geometric.nn.ChebConv):
                     laplacian.apply(hop) if before is None else 2 * laplacian.apply(hop) - before,
                     hop,
                 )
-                out = out + linear(lin, hop)
+                out = linear(lin, hop, out)
         return out if self.bias is None else out + self.bias
 
     def _laplacian(
@@ -52,7 +52,7 @@ class ChebConv(Layer, torch_geometric.nn.ChebConv):
             if self.normalization is None:
                 off, diagonal = outgoing, row_sums(structure, outgoing.values, outgoing.dtype)
             else:
-                scale = outgoing.degree_power(-0.5 if self.normalization == "sym" else -1)
+                scale = outgoing.degree_power(-0.5 if self.normalization == "sym" else -1.0)
                 off, diagonal = (
                     outgoing.scaled(scale, scale if self.normalization == "sym" else None),
                     outgoing.full(nodes, 1),

@@ -4,7 +4,7 @@ from torch import Tensor
 from sparsegnn.nn.graphs import Form, Graph
 from sparsegnn.nn.layer import Layer
 from sparsegnn.nn.linear import Features, neighbours_and_root
-from sparsegnn.ops.linear import mean_scale
+from sparsegnn.ops.linear import count_power
 from sparsegnn.pattern import transformed
 
 
@@ -30,7 +30,7 @@ class ClusterGCNConv(Layer, torch_geometric.nn.ClusterGCNConv):
             adjacency = adjacency.but(values=adjacency.weights() * boost)
         # Degrees are those of edge_index[1], whatever the flow.
         if self.flow == "target_to_source":
-            adjacency = adjacency.scaled(None, mean_scale(structure.T, adjacency.dtype))
+            adjacency = adjacency.scaled(None, count_power(structure.T, -1.0, adjacency.dtype))
         else:
-            adjacency = adjacency.scaled(mean_scale(structure, adjacency.dtype), None)
+            adjacency = adjacency.scaled(count_power(structure, -1.0, adjacency.dtype), None)
         return neighbours_and_root(adjacency, x, self.lin_out, x, self.lin_root)

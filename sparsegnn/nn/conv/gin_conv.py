@@ -3,7 +3,8 @@ from torch import Tensor
 
 from sparsegnn.nn.graphs import Form, Graph
 from sparsegnn.nn.layer import Layer, Pair, Size, pair
-from sparsegnn.nn.linear import Features, dense
+from sparsegnn.nn.linear import Features, dense, network
+from sparsegnn.pattern import tracing, transformed
 
 
 class GINConv(Layer, torch_geometric.nn.GINConv):
@@ -17,6 +18,10 @@ class GINConv(Layer, torch_geometric.nn.GINConv):
             return self.via_pyg(x, edge_index, size=size)
         adjacency = self.adjacency(edge_index, x, size=size)
         source, target = pair(x)
-        return self.nn(
-            adjacency.apply(dense(source), None if target is None else (1 + self.eps) * dense(target))
-        )
+        root = None if target is None else self._scaled(dense(target))
+        return network(self.nn, adjacency.apply(dense(source), root))
+
+    def _scaled(self, x: Tensor) -> Tensor:
+        eps = self.eps
+        readable = eps.is_cpu and not (eps.requires_grad or tracing() or transformed())
+        return x if readable and eps.item() == 0 else (1 + eps) * x

@@ -24,5 +24,5 @@ class TAGConv(Layer, torch_geometric.nn.TAGConv):
             out, hop = linear(lins[0], x), dense(x)
             for lin in lins[1:]:
                 hop = adjacency.apply(hop)
-                out = out + linear(lin, hop)
+                out = linear(lin, hop, out)
         return out if self.bias is None else out + self.bias

@@ -1,4 +1,4 @@
-"""Dense steps of a layer for which torch's CPU kernels are slow."""
+"""Dropout of dense features. torch draws its CPU masks one number at a time, and stores them."""
 
 from collections.abc import Callable
 from typing import Any, no_type_check

@@ -1,0 +1,98 @@
+"""Products of a tall matrix with a small one, in float32: a layer's linear map and both its gradients.
+
+On graphs of low degree these take longer than the aggregation. BLAS is tuned for square matrices, returns
+memory that faults page by page, and cannot add a second operand in the same pass.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, no_type_check
+
+import torch
+from torch import Tensor
+
+from sparsegnn.kernels.cpu.lanes import REGISTER_BYTES
+from sparsegnn.kernels.cpu.memory import empty
+from sparsegnn.kernels.cpu.threads import launch
+from sparsegnn.kernels.cpu.vector import fma, load, load_or, store, zeros
+
+_ROWS = 6  # accumulated at once; with the widest tile they fill the registers
+_TILE = 64 if REGISTER_BYTES == 64 else 16
+_RUN = 96  # rows of the tall operands that stay in the first-level cache
+_MAX_PARTS = 64
+
+
+# fmt: off
+@no_type_check
+def _product(tile_width: int, transposed: bool) -> Callable[..., None]:
+    """out = addend + a @ b; or if `transposed`, out[block] += a.T @ b. Its "rows" are runs of a's rows."""
+
+    def kernel(
+        block: int, first: int, last: int, out: Any, a: Any, b: Any, addend: Any, addend_stride: int,
+        tall: int, inner: int, width: int, begin: int, end: int,
+    ) -> None:
+        tile = zeros(b, 1, tile_width)
+        for run in range(first, last):
+            low, high = run * _RUN, min(run * _RUN + _RUN, tall)
+            if transposed:
+                top, bottom, near, far, row_step, step, base = 0, inner, low, high, 1, inner, block * inner * width
+            else:
+                top, bottom, near, far, row_step, step, base = low, high, 0, inner, inner, 1, 0
+            for start in range(begin, end, tile_width):
+                place = base + start
+                for r0 in range(top, bottom, _ROWS):
+                    # Past the last row, that row is computed and stored again.
+                    r1, r2, r3 = min(r0 + 1, bottom - 1), min(r0 + 2, bottom - 1), min(r0 + 3, bottom - 1)
+                    r4, r5 = min(r0 + 4, bottom - 1), min(r0 + 5, bottom - 1)
+                    t0 = load_or(addend, place + r0 * addend_stride, tile, tile)
+                    t1 = load_or(addend, place + r1 * addend_stride, tile, tile)
+                    t2 = load_or(addend, place + r2 * addend_stride, tile, tile)
+                    t3 = load_or(addend, place + r3 * addend_stride, tile, tile)
+                    t4 = load_or(addend, place + r4 * addend_stride, tile, tile)
+                    t5 = load_or(addend, place + r5 * addend_stride, tile, tile)
+                    for k in range(near, far):
+                        factors, at = load(b, k * width + start, tile), k * step
+                        t0, t1 = fma(factors, a[r0 * row_step + at], t0), fma(factors, a[r1 * row_step + at], t1)
+                        t2, t3 = fma(factors, a[r2 * row_step + at], t2), fma(factors, a[r3 * row_step + at], t3)
+                        t4, t5 = fma(factors, a[r4 * row_step + at], t4), fma(factors, a[r5 * row_step + at], t5)
+                    store(out, place + r0 * width, t0)
+                    store(out, place + r1 * width, t1)
+                    store(out, place + r2 * width, t2)
+                    store(out, place + r3 * width, t3)
+                    store(out, place + r4 * width, t4)
+                    store(out, place + r5 * width, t5)
+
+    return kernel
+# fmt: on
+
+
+@cache
+def _spans(width: int) -> list[tuple[int, int, int]]:
+    rest = width % _TILE
+    return [span for span in [(_TILE, 0, width - rest), (rest, width - rest, width)] if span[1] < span[2]]
+
+
+def _run(
+    out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, stride: int, blocks: int, transposed: bool
+) -> None:
+    (tall, inner), width = a.shape, b.shape[1]
+    work = tall * inner * max(width, 16) // 8
+    for tile_width, begin, end in _spans(width):
+        arguments = (out, a, b, addend, stride, tall, inner, width, begin, end)
+        launch((_product, tile_width, transposed), arguments, -(-tall // _RUN), blocks, work)
+
+
+def matmul(a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
+    """a [N, K] @ b [K, F] + addend, which is [F] or [N, F]."""
+    out = empty((a.shape[0], b.shape[1]), a.dtype)
+    stride = 0 if addend is None or addend.dim() == 1 else b.shape[1]
+    _run(out, a.contiguous(), b.contiguous(), addend, stride, min(a.shape[0] // _RUN + 1, 256), False)
+    return out
+
+
+def transposed_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a.T @ b for a [N, K] and b [N, F]."""
+    count = min(a.shape[0] // max(4 * _RUN, 8 * a.shape[1]) + 2, _MAX_PARTS)
+    parts = empty((count, a.shape[1], b.shape[1]), a.dtype).zero_()
+    _run(parts, a.contiguous(), b.contiguous(), parts, b.shape[1], count, True)
+    return torch.sum(parts, 0)
