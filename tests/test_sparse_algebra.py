@@ -168,6 +168,31 @@ class TestAgainstDense:
         )
 
 
+@pytest.mark.parametrize("name", ["add", "mul"])
+@pytest.mark.parametrize("seed", range(12))
+def test_sorted_operands(native, name, seed):
+    generator = torch.Generator().manual_seed(seed)
+    a, b = (
+        torch.randn(7, 9, generator=generator)
+        .masked_fill(torch.rand(7, 9, generator=generator) >= density, 0)
+        .to(native.device)
+        for density in (seed % 4 / 3, seed // 4 / 2)
+    )
+    out = getattr(sp, name)(*(sp.from_torch_sparse(x.to_sparse()) for x in (a, b)))
+    expected = getattr(torch, name)(a, b).to_sparse()
+    close((out.indices(), out.val), (expected.indices(), expected.values()))
+
+
+def test_the_largest_indices():
+    last = 2**31 - 3
+    A, B = (
+        sp.spmatrix(torch.tensor(at), shape=(last + 1, last + 1))
+        for at in ([[0, last], [last, last]], [[last, 1, last], [last, 0, 0]])
+    )
+    assert (A + B.coalesce()).indices().tolist() == [[0, 1, last, last], [last, 0, 0, last]]
+    assert (A * B).indices().tolist() == [[last], [last]]
+
+
 def test_scalars():
     A = matrix()
     for two in 2, 2.0, np.float32(2), torch.tensor(2.0):

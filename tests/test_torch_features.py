@@ -1,4 +1,4 @@
-"""Operators, matrices and modules under the rest of PyTorch. The oracle is the eager result, tested elsewhere."""
+"""Operators, matrices and modules under the rest of PyTorch. The oracle is the eager result."""
 
 import copy
 import io
@@ -120,6 +120,30 @@ def test_inductor_with_a_matrix_as_input_and_output():
         with torch.compiler.set_stance("fail_on_recompile" if count else "default"):
             for _ in range(2):  # the second call would show a write into a cached tensor
                 same_with_gradients(compiled(A, x) @ x, function(A, x) @ x, (val, x))
+
+
+def test_a_matrix_made_in_a_compiled_function_serves_outside_it():
+    indices, val, x = inputs()
+    make = on_tensors(lambda A, _: normalized(A).T)
+    A, expected = (
+        torch.compile(make, fullgraph=True, backend="aot_eager")(indices, val, x),
+        make(indices, val, x),
+    )
+    same_with_gradients(A @ A @ x, expected @ expected @ x, (val, x))
+
+
+def test_what_cannot_be_traced_falls_back():
+    def function(tensor, x):
+        A = sp.spmatrix(sp.from_torch_sparse(tensor).indices())
+        return (
+            sp.spmm(tensor, x) * A.has_duplicate()
+            + A.sample(0, 9).sum()
+            + sp.from_scipy(sp.to_scipy(A)).sum()
+        )
+
+    indices, val, x = inputs()
+    tensor = sp.to_torch_sparse_coo(sp.spmatrix(indices, val.detach(), (7, 7)))
+    same_with_gradients(torch.compile(function, backend="aot_eager")(tensor, x), function(tensor, x), (x,))
 
 
 @pytest.mark.parametrize("name", ["spmm", "broadcast", "gcn"])

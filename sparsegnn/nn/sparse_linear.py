@@ -13,7 +13,7 @@ class SparseLinear(StoredPattern):
     """y = x @ W.T + bias, for x of shape [..., in_features]. No dense W is made, forward or backward.
 
     Args:
-        weight: [out_features, in_features]. Its non-zeros are copied into `values`, row by row; its zeros stay zero.
+        weight: [out_features, in_features]. Its non-zeros are copied into `values`, row by row.
         bias: [out_features], which is copied; True for a bias that starts at zero; None or False for no bias.
     """
 
@@ -46,7 +46,7 @@ class SparseLinear(StoredPattern):
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear) -> "SparseLinear":
-        """A copy of a pruned `nn.Linear`, whether its weight holds zeros or `torch.nn.utils.prune` masks it."""
+        """A copy of an `nn.Linear`, whether its weight holds zeros or `torch.nn.utils.prune` masks it."""
         layer = cls(_pruned(linear, "weight"), _pruned(linear, "bias"))
         for name, parameter in ("weight", layer.values), ("bias", layer.bias):
             if parameter is not None:  # what was frozen stays frozen
@@ -70,8 +70,8 @@ class SparseLinear(StoredPattern):
 
     def extra_repr(self) -> str:
         return (
-            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"nnz={self.nnz}, sparsity={self.sparsity:.2%}"
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, nnz={self.nnz}, sparsity={self.sparsity:.2%}"
         )
 
 

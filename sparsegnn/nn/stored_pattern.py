@@ -57,7 +57,7 @@ class StoredPattern(torch.nn.Module):
         super().__setstate__(state)
         claim(self.indices)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if prefix + "indices" in state_dict:
             per_entry: Any = {name: state_dict.get(prefix + name) for name in self.per_entry}
             indices = state_dict[prefix + "indices"]

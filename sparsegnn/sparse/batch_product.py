@@ -1,7 +1,7 @@
 """x @ W.T + bias for a batch of dense rows x and a sparse W.
 
-SpMM wants the batch as its width, so x is transposed on the way in and the result on the way out. On the CPU this
-goes slab by slab: a transposed slab stays in the cache while every entry of W gathers from it.
+SpMM wants the batch as its width, so x is transposed on the way in and the result on the way out. On the
+CPU this goes slab by slab: a transposed slab stays in the cache while every entry of W gathers from it.
 """
 
 import math

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparsegnn.pattern import AnyStructure, Pattern, Structure, Traced, resolve, structure_of
 from sparsegnn.pattern.modes import ON_HOST
-from sparsegnn.sparse.formats import is_diagonal
+from sparsegnn.sparse.formats import is_diagonal, on_cpu_kernels
 from sparsegnn.sparse.matrix import SparseMatrix
 from sparsegnn.sparse.segments import add_into
 
@@ -40,7 +40,7 @@ def has_duplicate(pattern: Pattern) -> bool:
 
 
 def locate(structure: AnyStructure, among: AnyStructure) -> tuple[Tensor, Tensor]:
-    """For each entry of `structure`, its place among the sorted, distinct entries `among`, and whether it has one."""
+    """Each entry's place among the sorted, distinct entries `among`, and whether it is there."""
     keys, wanted = keys_of(among), keys_of(structure)
     places = torch.searchsorted(keys, wanted)
     return places, torch.cat([keys, keys.new_full((1,), -1)])[places] == wanted
@@ -68,12 +68,31 @@ def from_keys(keys: Tensor, shape: tuple[int, int]) -> Structure:
 
 
 def _merge(structure: Structure) -> Merge | None:
+    if on_cpu_kernels(structure):
+        from sparsegnn.sparse import runs  # Numba takes a while to import
+
+        split = runs.run_length(structure, 0)
+        if split == structure.nnz:
+            return None
+        if (
+            split + runs.run_length(structure, split) == structure.nnz
+        ):  # as in a sum of two coalesced matrices
+            return Merge(*runs.union(structure, split))
     keys = keys_of(structure)
     if (keys[1:] > keys[:-1]).all():
         return None
-    keys, order = keys.sort()
-    distinct, runs = torch.unique_consecutive(keys, return_inverse=True)
-    return Merge(from_keys(distinct, structure.shape), torch.empty_like(runs).scatter_(0, order, runs))
+    order = (
+        _counting_order(structure) if keys.is_cpu and sum(structure.shape) < 8 * len(keys) else keys.argsort()
+    )
+    distinct, places = torch.unique_consecutive(keys.index_select(0, order), return_inverse=True)
+    return Merge(from_keys(distinct, structure.shape), torch.empty_like(places).scatter_(0, order, places))
+
+
+def _counting_order(structure: Structure) -> Tensor:
+    """The entries in row-major order, from a stable sort by column and then one by row."""
+    _, rows, entries = structure.T.csr
+    entries = torch.arange(structure.nnz, dtype=torch.int32, device="cpu") if entries is None else entries
+    return Structure.of(rows, entries, (structure.shape[0], structure.nnz)).csr.indices.long()
 
 
 @torch.library.custom_op("sparsegnn::merge", mutates_args=(), tags=ON_HOST)

@@ -13,7 +13,7 @@ from sparsegnn.sparse.matrix import SparseMatrix, require_matrix
 
 
 def from_scipy(matrix: Any) -> SparseMatrix:
-    """A copy of a SciPy sparse matrix or array in any format. It keeps dtype, order, repeats and stored zeros."""
+    """A copy of a SciPy matrix or array in any format, with its dtype, order, repeats and stored zeros."""
     import scipy.sparse
 
     if not scipy.sparse.issparse(matrix):
@@ -66,8 +66,8 @@ def to_edge_index(A: SparseMatrix) -> tuple[Tensor, Tensor]:
 def from_dgl(graph: Any, weight: str | Tensor | None = None, etype: Any = None) -> SparseMatrix:
     """A DGL graph's adjacency as dgl.sparse has it: **rows are sources** and columns are targets.
 
-    So `A.T @ x` passes messages along the edges. Entries are in the order of the edge ids. `weight` is a tensor
-    or the name of an edge feature; `etype` picks the relation of a graph that has several.
+    So `A.T @ x` passes messages along the edges. Entries are in the order of the edge ids. `weight` is a
+    tensor or the name of an edge feature; `etype` picks the relation of a graph that has several.
     """
     if not hasattr(graph, "to_canonical_etype"):
         raise TypeError(f"expected a DGL graph, got {type(graph).__name__}")

@@ -1,8 +1,9 @@
 """Lets `torch.compile` follow `A @ x`.
 
-Dynamo does not call a Python class's `__matmul__`, nor any of its operators beside a tensor, and offers no public
-way to make it: `__torch_function__` misses `A @ B`, and makes torch mistake a matrix for a tensor. So this private
-hook redirects those operators, for operands of one class only. Without it they are graph breaks, nothing worse.
+Dynamo does not call a Python class's `__matmul__`, nor any of its operators beside a tensor, and offers no
+public way to make it: `__torch_function__` misses `A @ B`, and makes torch mistake a matrix for a tensor.
+So this private hook redirects those operators, for operands of one class only. Without it they are graph
+breaks, nothing worse.
 """
 
 import operator

@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsegnn.pattern import AnyStructure, Pattern, Structure, structure_of
 from sparsegnn.sparse.coalescing import coalesce, locate
 from sparsegnn.sparse.conditions import provided
-from sparsegnn.sparse.formats import is_diagonal, unchecked
+from sparsegnn.sparse.formats import is_diagonal, on_cpu_kernels, unchecked
 from sparsegnn.sparse.matrix import Scalar, SparseMatrix, require_matrix, val_like
 from sparsegnn.sparse.pairs import for_pair
 from sparsegnn.sparse.segments import spread
@@ -141,6 +141,10 @@ def _mul(A: Any, B: Any) -> SparseMatrix:
     first, second = structure_of(A.pattern), structure_of(B.pattern)
 
     def build() -> tuple[AnyStructure, Tensor, Tensor]:
+        if on_cpu_kernels(first) and on_cpu_kernels(second):
+            from sparsegnn.sparse import runs  # Numba takes a while to import
+
+            return runs.intersection(first, second)
         places, found = locate(first, second)
         shared = found.nonzero()[:, 0]
         return unchecked(first.row[shared], first.col[shared], first.shape), shared, places[shared]

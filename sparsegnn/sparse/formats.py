@@ -20,7 +20,7 @@ from sparsegnn.sparse.conditions import provided
 
 
 class Origin(NamedTuple):
-    """What a matrix was made from: (row, col) or (row, col, both stacked), (indptr, indices), or a diagonal."""
+    """What a matrix was made from: (row, col), (row, col, both stacked), (indptr, indices) or nothing."""
 
     layout: str  # "coo", "csr", "csc" or "diag"
     tensors: tuple[Tensor, ...] = ()

@@ -116,7 +116,7 @@ class SparseMatrix:
     # Devices and dtypes
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> SparseMatrix:
-        """This matrix on `device` with values of `dtype`; itself if nothing changes. `to(dtype)` works too."""
+        """This matrix on `device` with values of `dtype`; itself if nothing changes."""
         if isinstance(device, torch.dtype):
             device, dtype = None, device
         val = self._val.to(device=device, dtype=dtype)
@@ -145,7 +145,7 @@ class SparseMatrix:
     # Structure. `dim` is 0 for rows and 1 for columns.
 
     def coalesce(self) -> SparseMatrix:
-        """This matrix with its entries sorted by row and column, and repeats added up. It is differentiable."""
+        """This matrix with its entries sorted by row and column, and repeats added up."""
         return coalescing.coalesce(self)
 
     def has_duplicate(self) -> bool:

@@ -15,7 +15,7 @@ _PARTNERS = 4
 def for_pair(name: str, first: AnyStructure, second: AnyStructure, build: Callable[[], Result]) -> Result:
     """`build()`, kept on `first` from the second time that it meets `second`.
 
-    A training loop then builds twice in all, while a single `P = P @ A` chain does not keep every power alive.
+    A training loop then builds twice in all, while a single `P = P @ A` chain does not keep every power.
     """
     if isinstance(first, Traced) or isinstance(second, Traced):
         return build()

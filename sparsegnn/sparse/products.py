@@ -16,7 +16,7 @@ from sparsegnn.sparse.torch_layouts import from_torch_sparse
 def spmm(A: SparseMatrix | Tensor, X: Tensor) -> Tensor:
     """A @ X for a matrix, or a torch sparse tensor, of shape [N, M].
 
-    X is [M] or [M, F]. It may be [M, F, H] too, and must be if the values are [E, H]: one product for each head.
+    X is [M] or [M, F]. It may be [M, F, H] too, and must be if the values are [E, H].
     """
     A = _as_matrix(A)
     require_matrix(A)
@@ -57,8 +57,8 @@ def matmul(A: SparseMatrix | Tensor, B: SparseMatrix | Tensor) -> Any:
 def sddmm(A: SparseMatrix, X1: Tensor, X2: Tensor) -> SparseMatrix:
     """(X1 @ X2) * A, computed at A's entries only.
 
-    For an N x M matrix, X1 and X2 are [N, F] and [F, M]; or [N] and [M], for their outer product; or [N, F, H]
-    and [F, M, H], for values of shape [E, H].
+    For an N x M matrix, X1 and X2 are [N, F] and [F, M]; or [N] and [M], for their outer product; or
+    [N, F, H] and [F, M, H], for values of shape [E, H].
     """
     require_matrix(A)
     dots, val = _sampled(A, X1, X2), A.val
@@ -99,8 +99,9 @@ def _sampled(A: SparseMatrix, X1: Tensor, X2: Tensor) -> Tensor:
         if a.shape[0] == rows and b.shape[0] == cols and a.shape[1:] == b.shape[1:]:
             return ops.sddmm(A.pattern, a, b)
     raise ValueError(
-        f"X1 and X2 must have shapes [{rows}, F] and [F, {cols}], [{rows}] and [{cols}], or [{rows}, F, H] and "
-        f"[F, {cols}, H] for a {rows} x {cols} matrix, got {list(X1.shape)} and {list(X2.shape)}"
+        f"X1 and X2 must have shapes [{rows}, F] and [F, {cols}], [{rows}] and [{cols}], or "
+        f"[{rows}, F, H] and [F, {cols}, H] for a {rows} x {cols} matrix, "
+        f"got {list(X1.shape)} and {list(X2.shape)}"
     )
 
 

@@ -57,7 +57,7 @@ def compact_rows(A: SparseMatrix, leading_indices: Ids | None) -> tuple[SparseMa
 
 
 def _distinct(place: Tensor, weights: Tensor, fanout: int) -> Tensor:
-    """The first `fanout` of each group to finish a race of exponential clocks, whose rates are the weights."""
+    """The first `fanout` of each group to finish a race of exponential clocks, with the weights as rates."""
     by_time = (torch.empty_like(weights).exponential_().log() - weights.log()).argsort()
     by_group = by_time[place[by_time].argsort(stable=True)]
     return by_group[ranks(place) < fanout].sort().values

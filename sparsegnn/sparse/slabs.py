@@ -1,4 +1,4 @@
-"""Transposing float32 and float64 on the CPU, in registers and on all threads. torch does it on one, by scalars."""
+"""Transposing floats on the CPU, in registers and on all threads. torch does it on one, by scalars."""
 
 from collections.abc import Callable
 from typing import Any, no_type_check
@@ -45,10 +45,11 @@ def _square(
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
         element, side = context.get_data_type(source.dtype), lanes.REGISTER_BYTES * 8 // source.dtype.bitwidth
 
-        def line(pointer: ir.Value, offset: ir.Value, stride: ir.Value, k: int) -> ir.Value:
+        def line(matrix: Any, k: int) -> ir.Value:
+            pointer, offset, stride = matrix
             return builder.gep(pointer, [builder.add(offset, builder.mul(stride, stride.type(k)))])
 
-        block = [lanes.load(builder, line(*args[:3], k), element, side, side)[0] for k in range(side)]
+        block = [lanes.load(builder, line(args[:3], k), element, side, side)[0] for k in range(side)]
         riffle = [i // 2 + i % 2 * side * side // 2 for i in range(side * side)]
         for _ in range(side.bit_length() - 1):  # each riffle rotates the bits of a number's index by one
             block = lanes.pick(builder, block, riffle, side)
@@ -56,7 +57,7 @@ def _square(
             (shift,) = lanes.load(builder, builder.gep(args[6], [args[7]]), element, side, side)
             block = [builder.fadd(register, shift) for register in block]
         for k, register in enumerate(block):
-            lanes.store(builder, line(*args[3:6], k), element, side, [register])
+            lanes.store(builder, line(args[3:6], k), element, side, [register])
 
     word = types.int64
     return signature(types.void, source, word, word, target, word, word, bias, word), emit

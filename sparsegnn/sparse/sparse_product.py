@@ -1,7 +1,7 @@
 """The product of two sparse matrices.
 
 With C's pattern fixed, the sum of a[i, k] * b[k, j] * c[i, j] is linear in each set of values. Its derivative
-for c is the product, those for a and b are the gradients, and every higher derivative is one of the three again.
+for c is the product, those for a and b are the gradients, and every higher one is one of the three again.
 """
 
 from typing import Any
@@ -24,7 +24,7 @@ Triple = tuple[Structure, Structure, Structure]  # A, B and C
 def spspmm(A: SparseMatrix, B: SparseMatrix) -> SparseMatrix:
     """A @ B for values of shape [E], coalesced. An entry whose terms cancel stays, as a stored zero.
 
-    A square factor made by `diag` or `identity` only scales the other, which keeps its entries and their order.
+    A square factor made by `diag` or `identity` only scales the other, which keeps its entries in order.
     """
     require_matrix(A, B)
     if A.shape[1] != B.shape[0]:

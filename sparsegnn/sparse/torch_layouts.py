@@ -13,8 +13,8 @@ from sparsegnn.sparse.matrix import SparseMatrix, require_matrix, val_like
 def from_torch_sparse(torch_sparse_tensor: Tensor) -> SparseMatrix:
     """A COO, CSR or CSC tensor, [N, M] or [N, M, D], as a matrix on the same memory.
 
-    Entries keep their order, and gradients flow back as a sparse tensor. Repeated entries stay apart unless the
-    tensor requires a gradient: torch has only one gradient for each position, so they are then added up.
+    Entries keep their order, and gradients flow back as a sparse tensor. Repeated entries stay apart unless
+    the tensor requires a gradient: torch has one gradient for each position, so they are then added up.
     """
     x = torch_sparse_tensor
     if not isinstance(x, Tensor) or x.layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
