@@ -1,4 +1,4 @@
-"""The Triton backend's own parts. The operator suite checks its numbers, in the interpreter if there is no GPU."""
+"""The Triton backend's own parts. The operator suite checks its numbers."""
 
 import os
 import subprocess
@@ -35,7 +35,7 @@ def test_work_lists_cover_each_row_once(lengths):
     row = torch.repeat_interleave(torch.tensor(lengths))
     structure = Pattern(row, torch.zeros_like(row), (len(lengths), 1)).structure
     work, indptr = work_of(structure), structure.csr.indptr.tolist()
-    assert len(work.segments) % MAX_LANES == 0 and (work.segments[work.count :, 0] == -1).all()
+    assert len(work.segments) % MAX_LANES == 0 and (work.segments[work.size :, 0] == -1).all()
 
     reached, slots = dict(enumerate(indptr[:-1])), {}
     for row, start, length, slot in sorted(work.segments.tolist()):
@@ -47,7 +47,7 @@ def test_work_lists_cover_each_row_once(lengths):
         slots.setdefault(row, []).append(slot)
     assert list(reached.values()) == indptr[1:] and len(slots) == len(lengths)
 
-    hubs = [] if work.hubs is None else work.hubs.segments[: work.hubs.count].tolist()
+    hubs = [] if work.hubs is None else work.hubs.segments[: work.hubs.size].tolist()
     merged = {row: list(range(first, first + count)) for row, first, count, _ in hubs if row >= 0}
     assert merged == {row: used for row, used in slots.items() if used != [-1]}
     used = [slot for run in merged.values() for slot in run]

@@ -43,7 +43,7 @@ def _attend(
     if out is None:
         result = tl.full((1, T.head_block, T.lanes, 1), 0, wide)
     else:
-        # Zeros from a load that reads nothing: the statistics then live in the threads that hold the features.
+        # Zeros from a load that reads nothing, so that the statistics share the features' threads.
         result = read(out, row, row < -1, h, f, T.heads, T.width)
     total = tl.sum(result, FEATURE, keep_dims=True)
     top = total + tl.full((), _LOWEST_64 if wide == tl.float64 else _LOWEST_32, wide)
@@ -91,6 +91,6 @@ def attend(work: Work, formula: Formula, out: Tensor | None, stats: Tensor) -> N
         tile, parts = formula.tile(kind, out), parts_for(work, out)
     part_stats = parts_for(work, stats)
     lists = work.segments, work.indices, work.order
-    launch(_attend, tile, work.count, *lists, out, parts, stats, part_stats, *formula.arguments())
+    launch(_attend, tile, work.size, *lists, out, parts, stats, part_stats, *formula.arguments())
     if work.hubs is not None:
         attend(work.hubs, Formula("parts", b=part_stats, v=parts), out, stats)

@@ -143,9 +143,9 @@ def attend_backward(
 
     d_a = a.new_empty(a.shape)
     a_parts = parts_for(rows, d_a)
-    att_parts = None if att is None else att.new_empty(-(-rows.count // tile.lanes), *att.shape)
+    att_parts = None if att is None else att.new_empty(-(-rows.size // tile.lanes), *att.shape)
     launch(
-        _by_rows, tile, rows.count, rows.segments, rows.indices, rows.order,
+        _by_rows, tile, rows.size, rows.segments, rows.indices, rows.order,
         d_a, a_parts, att_parts, d_scores, summary, out.contiguous(), stats.contiguous(), grad, *arguments,
     )  # fmt: skip
     _merge(rows, d_a, a_parts)
@@ -155,7 +155,7 @@ def attend_backward(
     d_b, d_v = b.new_empty(b.shape), None if v is None else v.new_empty(v.shape)
     b_parts, v_parts = parts_for(cols, d_b), None if d_v is None else parts_for(cols, d_v)
     launch(
-        _by_columns, tile, cols.count, cols.segments, cols.indices, cols.order,
+        _by_columns, tile, cols.size, cols.segments, cols.indices, cols.order,
         d_b, b_parts, d_v, v_parts, summary, grad, *arguments,
     )  # fmt: skip
     _merge(cols, d_b, b_parts)

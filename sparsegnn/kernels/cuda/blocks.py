@@ -1,6 +1,6 @@
 # ruff: noqa: ANN001, ANN201
 # mypy: allow-untyped-defs
-"""What all kernels share. Every block has the axes [feature, head, lane, step], with size 1 where it is constant.
+"""What all kernels share. Blocks have the axes [feature, head, lane, step], of size 1 where constant.
 
 A lane owns one segment and takes `steps` of its entries at a time. Triton deals threads to the first axes
 first, so steps lie in one thread's registers: their loads overlap, and summing over them needs no exchange.
@@ -77,7 +77,7 @@ def advance(indices, order, start, length, done, T: tl.constexpr):
 
 @triton.jit
 def read(x, index, live, h, f, HEADS: tl.constexpr, WIDTH: tl.constexpr):
-    """x[index, h, f] of a tensor [*, HEADS, WIDTH], in the dtype of sums; 0 outside it and where not `live`."""
+    """x[index, h, f] of a tensor [*, HEADS, WIDTH], in the dtype of sums; 0 outside it or if not `live`."""
     found = tl.load(
         x + index.to(tl.int64) * (HEADS * WIDTH) + (h * WIDTH + f), live & (h < HEADS) & (f < WIDTH), 0
     )

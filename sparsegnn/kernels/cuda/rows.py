@@ -117,7 +117,7 @@ def reduce_rows(
     tile = tile_for(kind, head_count, like.shape[-1], like.element_size(), dots is not None)
     parts = None if out is None else parts_for(work, out)
     launch(
-        _reduce_rows, tile, work.count, work.segments, work.indices, work.order, out, parts, dots,
+        _reduce_rows, tile, work.size, work.segments, work.indices, work.order, out, parts, dots,
         dense(values), dense(x), dense(row_scale), dense(col_scale), dense(addend),
         dense(own), dense(other), dense(gate_values), slope,
         mode, int(addend is not None and addend.dim() == like.dim()),

@@ -66,7 +66,7 @@ def tile_for(kind: str, heads: int, width: int, itemsize: int, whole: bool = Fal
 
 
 def launch(kernel: Any, tile: Tile, items: int, first: Tensor, *args: Any) -> None:
-    """Give each of `items` a lane of `kernel(first, *args, tile)`, on the current stream of `first`'s device."""
+    """Give each item a lane of `kernel(first, *args, tile)`, on the current stream of `first`'s GPU."""
     if not items:
         return
     device = first.get_device()

@@ -20,11 +20,11 @@ MAX_LANES = 256  # lists are padded to a multiple of this, so that programs need
 class Work(NamedTuple):
     """A segment is four int32: its row, first position, length, and the slot for its partial result.
 
-    The slot is -1 if the segment is its whole row. Otherwise the row is a *hub*, and its slots are consecutive.
+    The slot is -1 if the segment is its whole row. Otherwise the row is a *hub*, with consecutive slots.
     """
 
-    segments: Tensor  # [at least count, 4]
-    count: int
+    segments: Tensor  # [at least size, 4]
+    size: int
     indices: Tensor | None  # the column at each position; None when it is the position itself
     order: Tensor | None  # likewise the entry
     slots: int
