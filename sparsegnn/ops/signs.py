@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.pattern import tracing, transformed
+from sparsegnn.pattern.modes import ON_HOST
 
 
 def positive(x: Tensor, message: str) -> Tensor:
@@ -22,5 +23,5 @@ def _positive(x: Tensor, message: str) -> Tensor:
     return x > 0
 
 
-_op = torch.library.custom_op("sparsegnn::positive", _positive, mutates_args=())
+_op = torch.library.custom_op("sparsegnn::positive", _positive, mutates_args=(), tags=ON_HOST)
 _op.register_fake(lambda x, message: x > 0)
