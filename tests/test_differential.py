@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("float64")
 def random_graph(chance, nodes, device):
     """Duplicates, hubs, loops and isolated nodes, all by chance; but PyG misdifferentiates a repeated loop."""
     edges = (torch.rand(2, chance.choice([1, 5, 60, 900])) ** chance.choice([1, 4]) * nodes).long()
+    edges[:, 0] = torch.tensor([0, 1])  # on loops alone, PyG's unnormalised Laplacian is NaN
     loops = edges[0] == edges[1]
     edges = torch.cat([edges[:, ~loops], edges[0, loops].unique().repeat(2, 1)], 1)
     order = chance.choice([torch.randperm(edges.shape[1]), edges[0].argsort(), edges[1].argsort()])

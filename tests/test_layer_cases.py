@@ -144,3 +144,7 @@ def test_the_same_seed_gives_the_same_bits(native, kind):
         return out, torch.autograd.grad(out.square().sum(), [x, adjacency.raw_weight, *layer.parameters()])
 
     torch.testing.assert_close(train(), train(), rtol=0, atol=0)
+
+
+def test_chebyshev_on_a_laplacian_of_zeros(run):
+    close(run(nn.ChebConv(1, 1, 3, normalization=None), [[], []]), [1, 2])  # x - x + x

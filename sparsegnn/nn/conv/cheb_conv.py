@@ -52,18 +52,15 @@ class ChebConv(Layer, torch_geometric.nn.ChebConv):
             if self.normalization is None:
                 off, diagonal = outgoing, row_sums(structure, outgoing.values, outgoing.dtype)
             else:
-                scale = outgoing.degree_power(-0.5 if self.normalization == "sym" else -1.0)
-                off, diagonal = (
-                    outgoing.scaled(scale, scale if self.normalization == "sym" else None),
-                    outgoing.full(nodes, 1),
-                )
+                symmetric = self.normalization == "sym"
+                scale = outgoing.degree_power(-0.5 if symmetric else -1.0)
+                off, diagonal = outgoing.scaled(scale, scale if symmetric else None), outgoing.full(nodes, 1)
             values = torch.cat([-off.weights(), diagonal])
             largest = 2 * values.max() if lambda_max is None else torch.as_tensor(lambda_max).to(values)
             if batch is not None and largest.numel() > 1:
                 largest = largest[batch][checked_rows(structure.with_loops())]
-            values = 2 * values / largest
             identity = torch.cat([outgoing.full(structure.nnz, 0), outgoing.full(nodes, 1)])
-            return values.masked_fill(values == torch.inf, 0) - identity
+            return 2 * values / largest.masked_fill(largest == 0, torch.inf) - identity
 
         values = (
             outgoing.constant(("laplacian", self.normalization), build) if lambda_max is None else build()
