@@ -32,6 +32,8 @@ def info(
 ) -> None:
     """Show how a graph is read. With no DATA, show versions, the backend and threads."""
     o.require_source(data)
+    if data is None and nodes is not None:
+        raise ValueError("name the edge table too: sparsegnn info EDGES --nodes TABLE")
     facts, printer = _installation() if data is None else _graph(data, context.params), Printer(stderr=False)
     if as_json:
         print(json.dumps(facts))

@@ -65,7 +65,7 @@ def write(result: Result, path: Path, data_fingerprint: str) -> None:
             "inputs": "structure" if from_structure else "features",
             "classes": dataset.class_names,
             "encoding": dataset.encoding,
-            "origin": getattr(dataset, "origin", None),
+            "origin": dataset.origin,
             "fingerprint": data_fingerprint,
             "settings": result.settings.flat(),
             "seed": result.settings.seed + result.best.run,

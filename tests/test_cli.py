@@ -1,0 +1,140 @@
+"""The command line, as a user meets it."""
+
+import io
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import matplotlib.image
+import pandas as pd
+import pytest
+from training_graphs import communities, write_tables
+
+from sparsegnn.cli import main
+
+
+@pytest.fixture
+def run(capsys):
+    def invoke(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return invoke
+
+
+def test_train_alone_trains_a_gcn_on_cora(run):
+    status, out, err = run("train")
+    assert status == 0
+    assert "2,708 nodes" in out and "not the public split" in out and "gcn 2x16" in err
+    assert float(out.split("test accuracy ")[1].split("%")[0]) > 76
+
+
+def test_json_is_alone_on_stdout(run):
+    status, out, err = run("train", "cora", "--model", "sgc", "--runs", 2, "--epochs", 5, "--json")
+    summary = json.loads(out)
+    sizes = {"nodes": 2708, "edges": 10556, "features": 1433, "classes": 7}
+    assert (
+        summary.items() >= (sizes | {"metric": "accuracy", "runs": 2, "epochs": 5, "backend": "cpu"}).items()
+    )
+    assert 0.5 < summary["test"] < 1 and 0 < summary["test_std"] < 0.1 and summary["epoch_ms"] > 0
+    assert status == 0 and "test accuracy" in err
+    assert json.loads(run("info", "cora", "--json")[1]).items() >= sizes.items()
+
+
+def test_info(run, tmp_path):
+    assert json.loads(run("info", "--json")[1]).keys() >= {"sparsegnn", "torch", "backend", "threads"}
+    assert "threads" in run("info")[1]
+    tables = write_tables(tmp_path, communities(), names=("[bold]red", "\x1b[2Jgreen", "blue"))
+    out = run("info", *tables, "--ignore", "f0", "--ignore", "-1")[1]
+    assert "6 features, 3 classes (135 nodes labelled)" in out
+    assert "45  [bold]red" in out and "\x1b" not in out
+
+
+def test_from_tables_to_predictions_and_plots(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_tables(tmp_path, communities(), names=("$a_$", "_b", "猫"))
+    status, out, _ = run(
+        "train", "edges.csv", "--nodes", "nodes.csv", "--label", "1", "--epochs", 8, "--out", "run"
+    )
+    assert status == 0 and "Chosen" in out and "commonest class" in out
+    for name in "curves", "confusion", "embedding":
+        assert matplotlib.image.imread(f"run/{name}.png").std() > 0.05
+
+    monkeypatch.chdir("run")  # the run remembers where its data is
+    saved = (tmp_path / "run" / "predictions.csv").read_text(encoding="utf-8")
+    assert run("predict", ".")[1] == saved
+    assert run("predict", ".", "--out", "labels.parquet")[0] == 0
+    assert list(pd.read_parquet("labels.parquet").prediction) == list(
+        pd.read_csv(io.StringIO(saved)).prediction
+    )
+    assert "--overwrite" in run("predict", ".", "--out", "labels.parquet")[2]
+
+    unlabelled = pd.read_csv(tmp_path / "nodes.csv").drop(columns="team")
+    unlabelled.to_csv("newer.csv", index=False)
+    table = pd.read_csv(io.StringIO(run("predict", ".", "../edges.csv", "--nodes", "newer.csv")[1]))
+    assert table.label.isna().all()
+    assert list(table.prediction) == list(pd.read_csv(io.StringIO(saved)).prediction)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "coraa"], "bundled graph"),
+        (["train", "edges.csv"], "--nodes TABLE --label"),
+        (["train", "edges.csv", "--nodes", "nodes.csv", "--label", "colour"], "colour"),
+        (["train", "--device", "cuda:99"], "cuda"),
+        (["train", "--out", "edges.csv"], "cannot write to edges.csv"),
+        (["train", "--batch-size", "9", "--fanout", "10;10"], "as in 10,10"),
+        (["predict", "."], "holds no saved run"),
+        (["info", "--nodes", "nodes.csv"], "edge table"),
+    ],
+)
+def test_an_error_is_one_line(run, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    write_tables(tmp_path, communities())
+    status, _, err = run(*arguments)
+    assert (status, err.count("\n")) == (1, 1)
+    assert err.startswith("error: ") and message in err
+
+
+def test_help_and_mistyped_options_do_not_wait_for_torch():
+    script = """
+import contextlib, sys
+from sparsegnn.cli import main
+for line in "--help", "--version", "train --help", "train --model gnc", "train no.csv", "train --runs x", "predict no":
+    with contextlib.suppress(SystemExit):
+        main(line.split())
+sys.exit("torch" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stderr.count("error: ") == 3
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
+def test_ctrl_c_saves_the_best_model_so_far(run, tmp_path):
+    tables, out = write_tables(tmp_path, communities()), tmp_path / "run"
+    command = [
+        sys.executable,
+        "-m",
+        "sparsegnn",
+        "train",
+        *tables,
+        "--model=gcn",
+        "--epochs=9999999",
+        "--json",
+    ]
+    with subprocess.Popen(
+        [*command, "--out", out],
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
+    ) as process:
+        while not (out / "checkpoint.safetensors").exists():
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        assert json.loads(process.communicate(timeout=300)[0])["interrupted"]
+    assert process.returncode == 130
+    assert run("predict", out)[1] == (out / "predictions.csv").read_text()

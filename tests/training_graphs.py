@@ -1,0 +1,45 @@
+"""Small graphs whose classes can be learned, in memory and as a user's tables."""
+
+import csv
+
+import torch
+from torch_geometric.data import Data
+
+
+def communities(nodes=150, classes=3, features=8, weighted=False, seed=0):
+    """Edges mostly within a class, with a hub, an isolated node and self-loops. Features are noisy."""
+    generator = torch.Generator().manual_seed(seed)
+    y = torch.arange(nodes) % classes
+    odds = torch.where(y[:, None] == y, 24 / nodes, 1 / nodes)
+    odds[0] = 0.4
+    linked = torch.rand(nodes, nodes, generator=generator) < odds
+    linked[-1] = linked[:, -1] = False
+    edge_index = linked.nonzero().T.flip(0)
+    edge_index = edge_index[:, torch.randperm(edge_index.shape[1], generator=generator)]
+    data = Data(edge_index=edge_index, y=y, num_nodes=nodes)
+    if features:
+        data.x = torch.randn(nodes, features, generator=generator) + 1.5 * torch.eye(classes, features)[y]
+    if weighted:
+        data.edge_weight = 0.5 + torch.rand(edge_index.shape[1], generator=generator)
+    return data
+
+
+def write_tables(folder, data, ids=None, names=("red", "green", "blue"), order=None):
+    """Writes edges.csv and nodes.csv, with every tenth node unlabelled. Returns the command's arguments."""
+    folder.mkdir(exist_ok=True)
+    ids = ids or [f"n{7 * node}" for node in range(data.num_nodes)]
+    with (folder / "edges.csv").open("w", newline="") as file:
+        ends = ([ids[node] for node in edge] for edge in data.edge_index.T.tolist())
+        csv.writer(file).writerows([("source", "target"), *ends])
+    with (folder / "nodes.csv").open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["id", "team", *(f"f{column}" for column in range(data.num_node_features))])
+        for node in order or range(data.num_nodes):
+            values = [] if data.x is None else data.x[node].tolist()
+            writer.writerow([ids[node], names[data.y[node]] if node % 10 else "", *values])
+    return [str(folder / "edges.csv"), "--nodes", str(folder / "nodes.csv"), "--label", "team"]
+
+
+def figures(history):
+    """A history without its timings."""
+    return torch.tensor([epoch[:3] for epoch in history])
