@@ -191,6 +191,23 @@ def test_the_largest_indices():
     )
     assert (A + B.coalesce()).indices().tolist() == [[0, 1, last, last], [last, 0, 0, last]]
     assert (A * B).indices().tolist() == [[last], [last]]
+    wide = sp.spmatrix(torch.tensor([[0], [last]]))
+    assert (sp.spmatrix(torch.tensor([[1], [0]])) @ wide).indices().tolist() == [[1], [last]]
+
+
+def test_same_bits_at_any_thread_count():
+    A, x = matrix(1500, 1500, 20_000), randn(200, 1500).requires_grad_()
+    A.val.requires_grad_()
+    results, before = [], torch.get_num_threads()
+    try:
+        for threads in 1, 3:
+            torch.set_num_threads(threads)
+            B = sp.spmatrix(A.indices(), A.val, A.shape)
+            outs = (B @ B).val, x @ B
+            results.append([*outs, *torch.autograd.grad(outs, (A.val, x), outs)])
+    finally:
+        torch.set_num_threads(before)
+    close(*results, rtol=0, atol=0)
 
 
 def test_scalars():
@@ -255,6 +272,11 @@ def test_whole_numbers_stay_exact():
         close(ours.to_dense(), expected, rtol=0, atol=0)
     assert sp.sp_add_v(A, torch.arange(3)).val.tolist() == [big, 4, 4]
     close(A @ torch.eye(3), D.float())
+
+
+def test_complex_values():
+    A = sp.val_like(matrix(5, 5), torch.randn(16, dtype=torch.complex128, requires_grad=True))
+    close((A @ A - A).sum(1), (dense(A) @ dense(A) - dense(A)).sum(1))
 
 
 def test_sprod_with_zeros():

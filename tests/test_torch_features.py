@@ -273,6 +273,16 @@ def test_matrix_as_an_argument_of_a_transform():
     close(torch.func.hessian(lambda v: (A @ v).square().sum())(x[:, 0]), 2 * A.to_dense().T @ A.to_dense())
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CS. tensor support")
+@pytest.mark.parametrize("convert", [sp.to_torch_sparse_coo, sp.to_torch_sparse_csr, sp.to_torch_sparse_csc])
+def test_torch_sparse_tensor_inside_a_transform(convert):
+    indices, val, x = inputs()
+    A = sp.spmatrix(indices, val.detach(), (7, 7))
+    tensor = convert(A)
+    for jacobian in torch.func.jacrev, torch.func.jacfwd:
+        close(jacobian(lambda x: sp.spmm(tensor, x))(x[:, 0].detach()), A.to_dense())
+
+
 def test_second_derivative():
     w = torch.tensor([1.0, 2.0], requires_grad=True)
     loss = (sp.from_edge_index(torch.tensor([[0, 1], [1, 0]]), w) @ torch.tensor([1.0, 2.0])).square().sum()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.pattern.cache import resolve
-from sparsegnn.pattern.modes import ON_HOST, tracing
+from sparsegnn.pattern.modes import ON_HOST, smaller, tracing
 from sparsegnn.pattern.structure import Structure
 
 Result = TypeVar("Result")
@@ -37,7 +37,7 @@ class Traced:
             if step == "T":
                 rows, cols = cols, rows
             elif step == "L":
-                nnz = nnz + torch.sym_min(rows, cols)
+                nnz = nnz + smaller(rows, cols)
             elif step == "D":
                 nnz = kept
             else:
@@ -61,7 +61,7 @@ class Traced:
         if step == "D":
             return index.index_select(0, before.off_diagonal())
         if step == "L":
-            diagonal = torch.arange(torch.sym_min(*self.shape), dtype=index.dtype, device=index.device)
+            diagonal = torch.arange(smaller(*self.shape), dtype=index.dtype, device=index.device)
             return torch.cat([index, diagonal])
         if step == "I" and not of_rows:
             return torch.arange(self.nnz, dtype=index.dtype, device=index.device)

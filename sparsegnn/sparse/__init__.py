@@ -36,6 +36,10 @@ from sparsegnn.sparse.torch_layouts import (
     to_torch_sparse_csr,
 )
 
+# dgl.sparse's second names for the operators
+sp_add, sp_sub, sp_mul, sp_div, sp_power = add, sub, mul, div, power
+spsp_add, spsp_mul, spsp_div = add, mul, div
+
 __all__ = [
     "SparseMatrix",
     "add",
@@ -63,14 +67,22 @@ __all__ = [
     "smean",
     "smin",
     "softmax",
+    "sp_add",
     "sp_add_v",
     "sp_broadcast_v",
+    "sp_div",
     "sp_div_v",
+    "sp_mul",
     "sp_mul_v",
+    "sp_power",
+    "sp_sub",
     "sp_sub_v",
     "spmatrix",
     "spmm",
     "sprod",
+    "spsp_add",
+    "spsp_div",
+    "spsp_mul",
     "spspmm",
     "sub",
     "sum",

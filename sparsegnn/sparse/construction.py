@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.pattern import Pattern
+from sparsegnn.pattern.modes import smaller
 from sparsegnn.pattern.pattern import check_index, check_shape, structure_of_entries
 from sparsegnn.sparse.formats import Origin, from_compressed, unchecked
 from sparsegnn.sparse.matrix import SparseMatrix
@@ -50,7 +51,7 @@ def from_csc(
 def diag(val: Tensor, shape: Shape | None = None) -> SparseMatrix:
     """The matrix with `val`, [N] or [N, D], down its diagonal. `shape` defaults to (N, N)."""
     size = check_shape((val.shape[0], val.shape[0]) if shape is None else shape)
-    count = torch.sym_min(*size)
+    count = smaller(*size)
     if val.shape[:1] != (count,):
         raise ValueError(
             f"val must have shape [{count}] or [{count}, D] for shape {size}, got {list(val.shape)}"
@@ -63,7 +64,7 @@ def identity(
     shape: Shape, d: int | None = None, dtype: torch.dtype | None = None, device: Any = None
 ) -> SparseMatrix:
     """Ones down the diagonal: numbers, or vectors of length `d`."""
-    count = torch.sym_min(*check_shape(shape))
+    count = smaller(*check_shape(shape))
     return diag(torch.ones((count,) if d is None else (count, d), dtype=dtype, device=device), shape)
 
 
@@ -85,7 +86,7 @@ def index_pairs(name: str, indices: Tensor) -> Tensor:
 def extent(name: str, index: Tensor) -> int:
     """The smallest size that holds `index`."""
     check_index(name, index)
-    return torch.sym_max(index.max().item() + 1, 0) if index.numel() else 0
+    return max(int(index.max()) + 1, 0) if index.numel() else 0
 
 
 def or_ones(val: Tensor | None, pattern: Pattern) -> Tensor:

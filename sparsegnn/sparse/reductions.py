@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsegnn import ops
 from sparsegnn.pattern import Pattern, structure_of, transformed
 from sparsegnn.sparse.matrix import SparseMatrix, require_matrix, rows_along, val_like
-from sparsegnn.sparse.segments import ranks
+from sparsegnn.sparse.segments import add_into, ranks
 
 _NAMES = {"sum": "sum", "smean": "mean", "smax": "amax", "smin": "amin", "sprod": "prod"}
 
@@ -71,6 +71,8 @@ def _reduce_rows(pattern: Pattern, val: Tensor, how: str) -> Tensor:
     """[E, D] to [N, D]."""
     if val.is_floating_point() and how != "prod":
         return ops.spmm(Pattern.wrap(structure_of(pattern).incidence), None, val, how.removeprefix("a"))
+    if how == "sum":
+        return add_into(pattern.row, pattern.shape[0], val)
     zeros = val.new_zeros((pattern.shape[0], val.shape[1]))
     if how == "prod" and transformed():  # torch's forward derivative of this reduction is silently zero
         return _add_row_products(zeros, pattern, val)

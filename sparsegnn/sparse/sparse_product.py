@@ -43,7 +43,7 @@ def spspmm(A: SparseMatrix, B: SparseMatrix) -> SparseMatrix:
     a, b, dtype = structure_of(A.pattern), structure_of(B.pattern), torch.promote_types(A.dtype, B.dtype)
     wide = sum_dtype(dtype) if dtype.is_floating_point else dtype
     left, right = A.val.to(wide), B.val.to(wide)
-    if dtype.is_floating_point and on_cpu_kernels(a) and on_cpu_kernels(b):
+    if dtype.is_floating_point and on_cpu_kernels(a) and on_cpu_kernels(b) and _row_fits(a, b):
         from sparsegnn.sparse import gustavson  # Numba takes a while to import
 
         c = for_pair("product", a, b, lambda: gustavson.structure_of_product(a, b))
@@ -52,6 +52,11 @@ def spspmm(A: SparseMatrix, B: SparseMatrix) -> SparseMatrix:
         c, in_a, in_b, in_c = for_pair("terms", a, b, lambda: _terms(a, b))
         val = add_into(in_c, c.nnz, left.index_select(0, in_a) * right.index_select(0, in_b))
     return SparseMatrix(Pattern.wrap(c), val.to(dtype))
+
+
+def _row_fits(a: Structure, b: Structure) -> bool:
+    """Whether a dense row of C, which the kernels need, is in proportion to the operands."""
+    return b.shape[1] <= 64 * (a.nnz + b.nnz) + 2**20
 
 
 def _terms(a: AnyStructure, b: AnyStructure) -> tuple[Any, Tensor, Tensor, Tensor]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsegnn.pattern.modes import lasting, transformed
 from sparsegnn.sparse.coalescing import coalesce, has_duplicate, values_at
 from sparsegnn.sparse.construction import from_csc, from_csr, spmatrix
 from sparsegnn.sparse.matrix import SparseMatrix, require_matrix, val_like
@@ -21,6 +22,12 @@ def from_torch_sparse(torch_sparse_tensor: Tensor) -> SparseMatrix:
         raise TypeError(
             f"expected a sparse COO, CSR or CSC tensor, got {getattr(x, 'layout', type(x).__name__)}"
         )
+    if x.layout is not torch.sparse_coo and transformed():  # torch.func cannot even look at such a tensor
+        return lasting(lambda: _converted(x))
+    return _converted(x)
+
+
+def _converted(x: Tensor) -> SparseMatrix:
     if x.sparse_dim() != 2 or x.dense_dim() > 1 or x.dim() != 2 + x.dense_dim():
         raise ValueError(
             "a sparse tensor must have two sparse dimensions, then at most one dense one; "
@@ -36,7 +43,9 @@ def from_torch_sparse(torch_sparse_tensor: Tensor) -> SparseMatrix:
     A = spmatrix(x._indices(), x._values(), shape)
     if not x.requires_grad:
         return A
-    return from_torch_sparse(x.coalesce()) if has_duplicate(A.pattern) else val_like(A, _CooValues.apply(x))
+    if transformed() or has_duplicate(A.pattern):
+        return from_torch_sparse(x.coalesce())
+    return val_like(A, _CooValues.apply(x))
 
 
 def to_torch_sparse_coo(spmat: SparseMatrix) -> Tensor:
