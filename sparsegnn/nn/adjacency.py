@@ -13,6 +13,7 @@ from sparsegnn.ops.linear import SDDMM, SPMM, count_power, row_sums
 from sparsegnn.ops.products import reduce_rows
 from sparsegnn.ops.signs import positive
 from sparsegnn.pattern import AnyStructure, transformed
+from sparsegnn.pattern.modes import smaller
 from sparsegnn.pattern.traced import checked_rows
 
 _NEGATIVE_DEGREE = "node {index} has the negative degree {value:g}, so its edge weights cannot be normalised"
@@ -70,7 +71,7 @@ class Adjacency:
     def plus_loops(self, weights: Tensor | None = None, mask: Tensor | None = None) -> "Adjacency":
         """Append a self-loop for every node, beside any that it has. `weights` and `mask` default to ones."""
         structure, values = self.structure, self.values
-        nodes = torch.sym_min(*structure.shape)
+        nodes = smaller(*structure.shape)
         if weights is not None or values is not None:
             values = torch.cat([self.weights(), self.full(nodes, 1) if weights is None else weights])
         if self.mask is not None:
@@ -90,7 +91,7 @@ class Adjacency:
         """For each node, the number that its last self-loop has, or `fill`."""
         structure = self.structure
         if not structure.may_have_loops:
-            return self.full(torch.sym_min(*structure.shape), fill)
+            return self.full(smaller(*structure.shape), fill)
         last = structure.derived("last loops", lambda: _last_loops(structure))
         return torch.cat([self.full(1, fill), per_entry]).index_select(0, last + 1)
 
@@ -184,4 +185,4 @@ def _last_loops(structure: AnyStructure) -> Tensor:
     row = checked_rows(structure)
     entries = torch.arange(row.shape[0], device=row.device).masked_fill(row != structure.col, -1)
     last = torch.full((structure.shape[0],), -1, device=row.device).scatter_reduce(0, row, entries, "amax")
-    return last[: torch.sym_min(*structure.shape)]
+    return last[: smaller(*structure.shape)]

@@ -18,6 +18,7 @@ from sparsegnn.ops.products import reduce_rows
 from sparsegnn.ops.scores import SOFTMAX
 from sparsegnn.ops.signs import positive
 from sparsegnn.pattern import Pattern
+from sparsegnn.pattern.modes import smaller
 from sparsegnn.pattern.traced import checked_rows
 from sparsegnn.sparse import SparseMatrix, to_torch_sparse_coo, to_torch_sparse_csc, to_torch_sparse_csr
 from sparsegnn.sparse.coalescing import coalesce
@@ -119,7 +120,7 @@ class AttentionLayer(Layer):
 
     def _loop_features(self, looped: Adjacency, features: Tensor) -> Tensor:
         structure, fill = looped.structure, self.fill_value
-        nodes = torch.sym_min(*structure.shape)
+        nodes = smaller(*structure.shape)
         if not isinstance(fill, str):
             fill = torch.as_tensor(1.0 if fill is None else fill).to(features)
             return fill.expand(nodes, features.shape[1])
