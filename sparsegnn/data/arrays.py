@@ -137,8 +137,14 @@ def _from_arrays(arrays: Mapping[str, np.ndarray]) -> RawGraph:
     raw.node_ids = _names(arrays, ("node_ids", "node_names"), raw)
     if raw.node_ids is not None and raw.node_ids.shape != (raw.nodes,):
         raise DataError(f"the node ids have shape {list(raw.node_ids.shape)}, for {raw.nodes:,} nodes")
-    if any(value is not None for value in (x, labels, raw.node_ids)):
-        raw.rows = raw.nodes if labels is None else len(labels)
+    if raw.node_ids is not None and len(np.unique(raw.node_ids)) < raw.nodes:
+        distinct, counts = np.unique(raw.node_ids, return_counts=True)
+        raise DataError(f"the node id {distinct[counts.argmax()]} is repeated")
+    for what, value in (("features", x), ("labels", labels), ("ids", raw.node_ids)):
+        if value is not None:
+            raw.rows = value.shape[0]
+            if raw.rows != raw.nodes:
+                raise DataError(f"it has {raw.nodes:,} nodes, but {what} for {raw.rows:,}")
     if labels is not None:
         raw.y, raw.class_names = _classes(labels, _names(arrays, ("class_names",), raw))
     masks = [np.array(arrays[key]) for name in MASKS for key in (name, name + "s") if key in arrays]

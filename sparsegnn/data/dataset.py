@@ -32,6 +32,8 @@ class Dataset:
         splits: The data's own masks, bool `[S, 3, N]` for S splits into train, validation and test.
         mapped: `x` is a memory-mapped file, perhaps larger than RAM, in the file's dtype. Index its rows;
             never convert or scale it whole.
+        origin: `{"source": ..., "options": {...}}`, plain JSON data with absolute paths, with which `read`
+            finds the same graph again. None for a `Data` object.
     """
 
     data: Data
@@ -43,6 +45,7 @@ class Dataset:
     notes: list[str] = field(default_factory=list)
     splits: Tensor | None = None
     mapped: bool = False
+    origin: dict[str, Any] | None = None
 
     def split(self, run: int = 0, seed: int = 0) -> Split:
         """The masks of run number `run`: the data's own, in turn, or else drawn from `seed + run`."""

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,16 @@ class TableOptions:
     ignore: Sequence[str | int] = ()
     header: bool | None = None
     decimal: str | None = None
+
+    def __post_init__(self) -> None:
+        ignore: Any = () if self.ignore is None else self.ignore
+        object.__setattr__(self, "ignore", (ignore,) if isinstance(ignore, str | int) else tuple(ignore))
+
+    def as_json(self) -> dict[str, Any]:
+        """These options as plain data, with absolute paths."""
+        paths = {"nodes": self.nodes, "features": self.features}
+        absolute = {name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if path}
+        return vars(self) | absolute | {"ignore": list(self.ignore)}
 
     @property
     def mapped_features(self) -> bool:

@@ -1,6 +1,7 @@
 """Planetoid folders (`ind.NAME.x` and so on), read without letting their pickles run code."""
 
 import collections
+import io
 import pickle
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,10 @@ class _Record:
         self.state = state
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):  # the C one allocates whatever size a file declares
+    dispatch = pickle._Unpickler.dispatch.copy()
+    del dispatch[pickle.BYTEARRAY8[0]]  # as would this one
+
     def find_class(self, module: str, name: str) -> Any:
         package = module.partition(".")[0]
         if package in ("numpy", "scipy") and name in ("_reconstruct", "ndarray", "dtype", "csr_matrix"):
@@ -46,11 +50,11 @@ def read_planetoid(graph_file: Path) -> RawGraph:
     """The graph with its public split: the labelled rows first, then 500 more, then the test index."""
 
     def part(suffix: str) -> Any:
-        with graph_file.with_suffix(suffix).open("rb") as file:
-            try:
-                return _Unpickler(file, encoding="latin1").load()
-            except Exception as error:  # a damaged pickle can raise anything
-                raise DataError(f"{Path(file.name).name}: {error}") from error
+        path = graph_file.with_suffix(suffix)
+        try:
+            return _Unpickler(io.BytesIO(path.read_bytes()), encoding="latin1").load()
+        except Exception as error:  # a damaged pickle can raise anything
+            raise DataError(f"{path.name}: {str(error) or 'it is cut short'}") from error
 
     neighbours = part(".graph")
     test = np.loadtxt(graph_file.with_suffix(".test.index"), dtype=np.int64, ndmin=1)
@@ -60,7 +64,9 @@ def read_planetoid(graph_file: Path) -> RawGraph:
     if len(np.unique(rows)) != len(one_hot) or x.shape[0] != len(one_hot) or rows.min() < 0:
         raise DataError("the test index does not fit the features and labels beside it")
     nodes = max(len(neighbours), int(rows.max()) + 1)
-    check_graph_size(nodes, sum(map(len, neighbours.values())))
+    check_graph_size(nodes, edges := sum(map(len, neighbours.values())))
+    if edges > graph_file.stat().st_size:
+        raise DataError(f"it declares {edges:,} edges, more than a file of its size can hold")
     check_dense_size("features", (nodes, x.shape[1]))
     pairs = np.array([(a, b) for a, ends in neighbours.items() for b in ends], np.int64).reshape(-1, 2)
 

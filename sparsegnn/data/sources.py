@@ -69,12 +69,16 @@ def read(
                 attach_lists(raw, features, encoding)
             else:
                 raise DataError("--features takes a .npy or .json file; give a table with --nodes")
-    if kind == "bundled":
-        return dataclasses.replace(to_dataset(raw, kind, name, False, encoding), notes=[])
+    directed = options.directed or bool(encoding and encoding.get("directed"))
     with reading(path):
-        return to_dataset(
-            raw, kind, name, options.directed or bool(encoding and encoding.get("directed")), encoding
-        )
+        dataset = to_dataset(raw, kind, name, directed and kind != "bundled", encoding)
+    if kind == "bundled":
+        dataset.notes = []  # how the file stores its edges is of no interest
+    dataset.origin = {
+        "source": name if kind == "bundled" else str(path.absolute()),
+        "options": options.as_json(),
+    }
+    return dataset
 
 
 def _locate(source: str | PathLike[str]) -> tuple[str, Path, str]:
@@ -118,5 +122,5 @@ def _read_arrays(kind: str, path: Path, options: TableOptions) -> RawGraph:
 
 def _refuse_options(options: TableOptions, allowed: tuple[str, ...], subject: str) -> None:
     for option in dataclasses.fields(options):
-        if option.name not in allowed and getattr(options, option.name) not in (option.default, None, []):
+        if option.name not in allowed and getattr(options, option.name) != option.default:
             raise DataError(f"--{option.name} is an option for tables, and does not apply to {subject}")

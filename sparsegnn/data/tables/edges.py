@@ -36,19 +36,21 @@ def read_edges(table: Table, options: TableOptions, node_table: Table | None, no
     notes.append(f"edges from column {table.names[source]!r} to column {table.names[target]!r}")
     if unused := [name for column, name in enumerate(table.names) if name and column not in chosen.values()]:
         notes.append(f"edge columns not used{' (see --weight)' * (weight is None)}: {listed(unused)}")
-    for column in (source, target):
-        if (empty := pc.index(table.text(column), "").as_py()) >= 0:
-            raise table.error(column, empty, "is empty, but an edge needs two ends")
     refuse_totals(table, (source, target))
     values = None if weight is None else _weights(table, weight)
 
     chunks = table.text(source).chunks + table.text(target).chunks
     table.columns = []  # the text is freed as it is encoded
     ends, written = _encoded(chunks)
+    ends = ends.reshape(2, -1)
+    if fault := ids.damaged(written, table.names):
+        row, side = np.argwhere((ends == written.index(fault[0]).as_py()).T)[0]
+        raise table.error((source, target)[side], row, fault[1], cell=fault[0])
     merged, keys = ids.factorize(pa.chunked_array([ids.keys(written)]))
     if len(keys) < len(written):
-        ends, written = merged[ends], written.take(np.unique(merged, return_index=True)[1])
-    return Edges(ends.reshape(2, -1), written, keys, values, columns)
+        first = written.take(np.unique(merged, return_index=True)[1])
+        ends, written = merged[ends], first if ids.as_integers(keys) is None else keys
+    return Edges(ends, written, keys, values, columns)
 
 
 def refuse_totals(table: Table, columns: tuple[int, ...]) -> None:

@@ -4,12 +4,36 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparsegnn.data.tables.numbers import FAILED_FORMULA, NO_NUMBER
+
+INTEGER = r"^-?\d+$"
+ROUNDED = r"^\d(\.\d{1,5})?E\+[1-9]\d$"  # what a spreadsheet saves for a number of 12 digits or more
+
+
+def damaged(ids: pa.Array, header: list[str]) -> tuple[str, str] | None:
+    """One of `ids` that is no id, and why. Left in, it would join all its edges to one false node."""
+    is_number = pc.match_substring_regex(ids, r"^-?\d[\d.eE+]*$")
+    words = ids.filter(pc.invert(is_number))
+    suspects = {
+        "is empty, but an id is needed": words.filter(pc.equal(words, "")),
+        "is a spreadsheet's error, not an id": words.filter(pc.match_substring_regex(words, FAILED_FORMULA)),
+        "was rounded by a spreadsheet; save ids as text": ids.filter(pc.match_substring_regex(ids, ROUNDED)),
+    }
+    if len(words) < len(ids) / 2:
+        blank = pc.is_in(pc.utf8_lower(words), pa.array(NO_NUMBER))
+        suspects["marks a missing value, but an id is needed"] = words.filter(blank)
+        suspects["repeats the header"] = words.filter(pc.is_in(words, pa.array(header)))
+    return next(((found[0].as_py(), problem) for problem, found in suspects.items() if len(found)), None)
+
 
 def keys(ids: pa.Array) -> pa.Array:
     """The form in which ids are compared."""
-    if pc.all(pc.match_substring_regex(ids, r"^-?\d+(\.0+)?$")).as_py():
-        return pc.replace_substring_regex(ids, r"\.0+$", "")
-    return ids if pc.all(pc.string_is_ascii(ids)).as_py() else pc.utf8_normalize(ids, "NFKD")
+    as_float = pc.match_substring_regex(ids, r"^-?\d+(\.0+|(\.\d+)?[eE]\+\d\d?)$")
+    if pc.any(as_float).as_py() and pc.all(pc.or_(as_float, pc.match_substring_regex(ids, INTEGER))).as_py():
+        floats = pc.cast(pc.if_else(as_float, ids, "0"), pa.float64()).to_numpy()
+        if (floats % 1 == 0).all() and (np.abs(floats) < 2**53).all():
+            return pc.if_else(as_float, pc.cast(pa.array(floats.astype(np.int64)), pa.string()), ids)
+    return ids if pc.all(pc.string_is_ascii(ids)).as_py() else pc.utf8_normalize(ids, "NFD")
 
 
 def as_integers(ids: pa.Array) -> pa.Array | None:

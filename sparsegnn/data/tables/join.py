@@ -14,7 +14,7 @@ from sparsegnn.data.options import TableOptions
 from sparsegnn.data.splits import TEST, TRAIN, VAL
 from sparsegnn.data.tables import ids, names
 from sparsegnn.data.tables.edges import Edges, read_edges, refuse_totals
-from sparsegnn.data.tables.features import encode_features, plan_features
+from sparsegnn.data.tables.features import FEW, encode_features, plan_features
 from sparsegnn.data.tables.labels import read_labels, read_split
 from sparsegnn.data.tables.layout import COMMENT
 from sparsegnn.data.tables.table import Table, listed
@@ -75,19 +75,18 @@ def _match(table: Table, edges: Edges, options: TableOptions) -> tuple[int, pa.A
             table.use_first_row_as_header()
     column = table.conventional(names.ID) if options.id is None else table.require(options.id, "for --id")
     if column is None:
-        column = int(
-            len(table.names) > 1
-            and not table.names[0]
-            and _missing(table, 1, edges) <= _missing(table, 0, edges)
-        )
+        label = None if options.label is None else table.find(options.label)
+        column = int(len(table.names) > 1 and label == 0)
+        if not table.names[0] and len(table.names) > 1:  # pandas' index, which may only count the rows
+            column = min((1, 0), key=lambda column: _missing(table, column, edges))
     own_ids = table.text(column).combine_chunks()
     refuse_totals(table, (column,))
-    if (empty := pc.index(own_ids, "").as_py()) >= 0:
-        raise table.error(column, empty, "is empty, but every node needs an id")
+    if fault := ids.damaged(own_ids, table.names):
+        raise table.error(column, own_ids.index(fault[0]).as_py(), fault[1])
     own_keys = ids.keys(own_ids)
     place = ids.positions(edges.keys, own_keys)
-    if missing := np.count_nonzero(place < 0):
-        _check_id_column(table, column, edges, missing, guessed=options.id is None)
+    if (place < 0).any():
+        _check_id_column(table, column, edges, edges.ids.filter(place < 0), guessed=options.id is None)
     first_row = ids.positions(own_keys, own_keys)
     if (repeated := first_row != np.arange(len(first_row))).any():
         raise table.error(
@@ -103,8 +102,9 @@ def _missing(table: Table, column: int, edges: Edges) -> int:
     return np.count_nonzero(ids.positions(edges.keys, ids.keys(pc.cast(distinct, pa.string()))) < 0)
 
 
-def _check_id_column(table: Table, column: int, edges: Edges, missing: int, guessed: bool) -> None:
+def _check_id_column(table: Table, column: int, edges: Edges, lacking: pa.Array, guessed: bool) -> None:
     """Stop when most ends are missing, or when a guessed column lacks some that another one has."""
+    missing = len(lacking)
     most = missing > len(edges.keys) / 2
     if not (most or guessed):
         return
@@ -113,8 +113,8 @@ def _check_id_column(table: Table, column: int, edges: Edges, missing: int, gues
         ((_missing(table, other, edges), other) for other in candidates), default=(missing, column)
     )
     problem = (
-        f"{missing:,} of the {len(edges.keys):,} nodes that the edges name are not in "
-        f"column {table.names[column]!r} of {table.path}"
+        f"{missing:,} of the {len(edges.keys):,} nodes in the edges, such as {lacking[0].as_py()!r:.60}, "
+        f"are not in column {table.names[column]!r} of {table.path}"
     )
     if fewest == 0 or (most and fewest <= len(edges.keys) / 2):
         raise DataError(
@@ -141,7 +141,7 @@ def _label_column(
         return None if remembered is None else table.find(remembered)
     guess = table.conventional(names.LABEL)
     # Graph editors call a node's display name its label.
-    return None if guess is None or len(table.columns[guess].unique()) > max(2, len(table) / 2) else guess
+    return None if guess is None or len(table.columns[guess].unique()) > max(FEW, len(table) / 2) else guess
 
 
 def _describe_nodes(
@@ -159,8 +159,7 @@ def _describe_nodes(
     if label is not None:
         y, raw.class_names = read_labels(table, label, raw.notes)
         raw.y, raw.encoding["columns"]["label"] = np.pad(y, extra, constant_values=-1), table.reference(label)
-    ignore = [options.ignore] if isinstance(options.ignore, str | int) else options.ignore
-    if ignored := [table.require(column, "for --ignore") for column in ignore]:
+    if ignored := [table.require(column, "for --ignore") for column in options.ignore]:
         raw.notes.append(f"left out, as asked: {listed([table.names[column] for column in ignored])}")
     used = {id_column, label, *ignored}
     split = table.conventional(names.SPLIT)

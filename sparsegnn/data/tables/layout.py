@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from sparsegnn.data.limits import DataError
 from sparsegnn.data.tables.names import plain
-from sparsegnn.data.tables.numbers import NO_NUMBER, decimal_marks, proven_decimal
+from sparsegnn.data.tables.numbers import FAILED_FORMULA, NO_NUMBER, decimal_marks, proven_decimal
 
 BLANKS = " \t"  # as a separator: any run of spaces and tabs
 COMMENT = r"^(#|%(\s|%|$)|```)"
@@ -48,7 +48,9 @@ def find_layout(
         )
         hashtags = bool(second) or len(first) > max(2, 0.9 * len(filled))
     comment = COMMENT_AMONG_HASHTAGS if hashtags else COMMENT
-    rows = [row for row in filled if not re.match(comment, row.cells[0])]
+    rows = [
+        row for row in filled if not re.match(comment, row.cells[0]) or re.match(FAILED_FORMULA, row.cells[0])
+    ]
     if not rows:
         raise DataError("it has no rows")
     width = _usual_width(rows)
@@ -135,7 +137,7 @@ def _fullest(rows: list[Row], width: int) -> int | None:
 
 def _named_header(rows: list[Row], width: int, known: Collection[str]) -> int | None:
     """The row with the most known names. A word that recurs below it is a value, not a name."""
-    uses = Counter(cell for row in rows for cell in row.cells)
+    uses = Counter(cell for cells in {tuple(row.cells) for row in rows} for cell in cells)
     best, at = 0, None
     for i, row in enumerate(rows[:HEADER_ROWS]):
         hits = sum(uses[cell] == 1 and plain(cell) in known for cell in row.cells)

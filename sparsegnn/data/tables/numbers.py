@@ -1,4 +1,4 @@
-"""Numbers as people write them: 1234.5, 1,234.5, 1.234,5, 1 234,5 and $12."""
+"""Numbers as people write them: 1234.5, 1,234.5, 1.234,5, 1 234,5, $12 and the accountant's (12) and 12-."""
 
 import re
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 # The spellings of "no value" that can mean nothing else, and those that do so only among numbers.
 NO_VALUE = ("", "nan", "null", "n/a", "#n/a", "<na>", "\\n", "?")
 NO_NUMBER = (*NO_VALUE, "na", "none", "-", ".")
+FAILED_FORMULA = r"^#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)$"
 
 
 def _pattern(decimal: str, thousands: str) -> str:
@@ -41,6 +42,7 @@ def parse(cells: pa.ChunkedArray, decimal: str) -> tuple[np.ndarray, np.ndarray]
             pass
     distinct = cells.unique()
     text = pc.replace_substring(pc.utf8_lower(pc.utf8_normalize(distinct, "NFKC")), "\N{MINUS SIGN}", "-")
+    text = pc.replace_substring_regex(text, r"^\((.*\d.?)\)$|^(.*\d)-$", r"-\1\2")
     valid = pc.match_substring_regex(text, PATTERNS[decimal])
     digits = pc.replace_substring_regex(pc.if_else(valid, text, None), rf"[^\w+{decimal}-]", "")
     values = pc.cast(pc.replace_substring(digits, ",", "."), pa.float64())

@@ -19,7 +19,7 @@ from sparsegnn.data.limits import MAX_DENSE_BYTES, DataError, check_dense_size, 
 from sparsegnn.data.options import TableOptions
 from sparsegnn.data.tables.layout import BLANKS, COMMENT, Layout, find_layout
 from sparsegnn.data.tables.names import plain
-from sparsegnn.data.tables.numbers import parse
+from sparsegnn.data.tables.numbers import FAILED_FORMULA, parse
 
 MAX_LINE_BYTES = 1 << 22
 SAMPLE_LINES = 200
@@ -62,8 +62,8 @@ class Table:
             index += int(np.searchsorted(skipped - np.arange(len(skipped)), index, side="right"))
         return self.layout.skip + int(index) + 1
 
-    def error(self, column: int, index: Any, problem: str) -> DataError:
-        cell = str(self.columns[column][int(index)].as_py())
+    def error(self, column: int, index: Any, problem: str, cell: str | None = None) -> DataError:
+        cell = str(self.columns[column][int(index)].as_py()) if cell is None else cell
         return DataError(
             f"{self.path}, row {self.row(index)}, column {self.names[column]!r}: {cell[:60]!r} {problem}"
         )
@@ -134,7 +134,7 @@ class Table:
             self.notes.append(f"{self.path.name}: rows above the table, skipped: {layout.titles}")
         batches, dropped, seen, size, comments = [], [np.empty(0, np.int64)], 0, 0, 0
         for cells in self._batches(charset):
-            is_comment = _matches(cells[0], layout.comment)
+            is_comment = _matches(cells[0], layout.comment) & ~_matches(cells[0], FAILED_FORMULA)
             skip = is_comment | np.logical_and.reduce(
                 [pc.binary_length(cell).to_numpy() == 0 for cell in cells]
             )
@@ -217,7 +217,7 @@ def _open(path: Path) -> Any:
 
 
 def _uneven(row: int, cells: int, width: int) -> DataError:
-    return DataError(f"row {row} has {cells} cell{'s' * (cells != 1)}, but most rows have {width}")
+    return DataError(f"row {row} has {cells} cell{'' if cells == 1 else 's'}, but most rows have {width}")
 
 
 def _holds(cells: pa.Array, characters: bytes) -> bool:
@@ -226,10 +226,11 @@ def _holds(cells: pa.Array, characters: bytes) -> bool:
     return content is not None and any(map(content.to_pybytes().__contains__, characters))
 
 
-def _matches(cells: pa.Array, comment: str) -> np.ndarray:
+def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    """`pattern` starts with one of the characters that open a comment."""
     if not _holds(cells, b"#%`"):
         return np.zeros(len(cells), bool)
-    return pc.match_substring_regex(cells, comment).to_numpy(zero_copy_only=False)
+    return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
 
 
 def _without_remarks(cells: pa.Array) -> pa.Array:
@@ -244,7 +245,8 @@ def _without_remarks(cells: pa.Array) -> pa.Array:
 def _check_quotes(last: pa.Array, layout: Layout, first: int) -> None:
     """An unclosed quote in the last column takes in all later rows, and Arrow does not object."""
     if layout.width > 1 and _holds(last, b"\n\r"):
-        row = rf"[\r\n]([^\r\n{layout.separator}]*[{layout.separator}]){{{min(layout.width - 1, 999)}}}[^\r\n]*$"
+        cell = rf"[^\r\n{layout.separator}]*"
+        row = rf"[\r\n]({cell}[{layout.separator}]){{{min(layout.width - 1, 999)}}}[^\r\n]*$"
         if pc.match_substring_regex(last[-1:], row)[0].as_py():
             raise DataError(f"a quote in row {first + len(last) - 1} is never closed")
 
