@@ -51,7 +51,11 @@ def test_gcn_trains_step_for_step_like_the_pyg_script():
 def test_single_steps_add_up_to_pygs_propagation(name, layer):
     data = communities(weighted=True)
     model = fit(data, name, epochs=3).model
-    expected = layer(model.network.encoder(model.inputs(data.x)), data.edge_index, data.edge_weight)
+    expected = layer(
+        model.network.encoder(model.inputs(data.x)),
+        data.edge_index,
+        data.edge_weight / data.edge_weight.mean(),
+    )
     expected = expected if model.network.head is None else model.network.head(expected)
     torch.testing.assert_close(model(data.x, data.edge_index, data.edge_weight), expected)
 
@@ -90,9 +94,19 @@ def test_a_graph_without_features_is_learned_from_its_structure():
     torch.testing.assert_close(result.model(None, data.edge_index), result.logits)
 
 
-def test_the_units_of_a_feature_do_not_matter():
-    data = communities()
-    scaled = data.clone().update({"x": data.x * torch.logspace(1, 6, 8) + 1000})
+def test_auto_keeps_to_the_models_that_take_negative_weights():
+    data = communities(weighted=True)
+    data.edge_weight[5] = -2
+    assert {trial.recipe.model for trial in fit(data, "auto", epochs=2).trials} == {"sage", "mlp"}
+    with pytest.raises(TrainError, match="from {} to {} weighs -2".format(*data.edge_index[:, 5])):
+        fit(data, "gat")
+
+
+def test_the_units_of_features_and_weights_do_not_matter():
+    data = communities(weighted=True)
+    scaled = data.clone().update(
+        {"x": data.x * torch.logspace(1, 6, 8) + 1000, "edge_weight": data.edge_weight * 500}
+    )
     torch.testing.assert_close(fit(scaled, epochs=9).logits, fit(data, epochs=9).logits, atol=1e-3, rtol=0)
 
 

@@ -155,6 +155,7 @@ def test_resuming_gives_the_bits_of_an_unbroken_job(tmp_path, monkeypatch, optio
 def test_a_run_in_format_1_still_opens(tmp_path):
     """Written out by hand, so that a change of names or meanings fails here."""
     tensors = {
+        "edge_unit": torch.tensor(1.0),
         "inputs.shift": torch.tensor([1.0]),
         "inputs.scale": torch.tensor([2.0]),
         "inputs.by_row": torch.tensor(False),

@@ -37,7 +37,8 @@ def test_all_neighbours_give_the_whole_graphs_gradients_and_outputs(recipe, kind
     for name, parameter in whole.parameters.items():
         torch.testing.assert_close(batched.parameters[name].grad, parameter.grad, msg=name)
 
-    monkeypatch.setattr(sampled, "PIECE_NUMBERS", 400 if kind == "featureless" else 300)
+    monkeypatch.setattr(sampled, "PIECE_NUMBERS", 1000)
+    monkeypatch.setattr(sampled, "SMALL_INPUT", 500)
     monkeypatch.setattr(sampled, "PIECE_EDGES", 100)
     model, nodes = whole.model.eval(), torch.randperm(60)[:25]
     for embed in False, True:

@@ -56,7 +56,8 @@ class Printer:
                 for name in dict.fromkeys(names)
             ]
             self.line("Chosen", f"{', '.join(counts)}, on validation")
-        self.line("Speed", f"{result.epoch_ms:,.1f} ms per epoch, with the {result.backend} backend")
+        each = f"{result.epoch_ms:,.1f} ms" if result.epoch_ms < 2000 else f"{result.epoch_ms / 1000:,.1f} s"
+        self.line("Speed", f"{each} per epoch, with the {result.backend} backend")
         spread = f" ± {shown(result.test_std)} over {runs} runs" if runs > 1 else ""
         metric = "accuracy" if result.metric == "accuracy" else "ROC AUC"
         self.line("Baseline", f"{shown(result.majority)} from always answering the commonest class")

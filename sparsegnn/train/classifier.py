@@ -14,13 +14,19 @@ from sparsegnn.train.recipes import Recipe
 
 
 class NodeClassifier(torch.nn.Module):
-    """Maps raw features and a graph to logits [N, classes]. `inputs` prepares features for `network`."""
+    """Maps raw features and a graph to logits [N, classes]. `inputs` prepares features for `network`.
+
+    Edge weights are divided by `edge_unit`, their mean in training, so that their units do not matter.
+    """
+
+    edge_unit: Tensor
 
     def __init__(self, recipe: Recipe, inputs: Scaling | Identities, classes: int) -> None:
         super().__init__()
         self.recipe = recipe
         self.inputs = inputs
         self.network = Network(recipe, inputs.width, classes)
+        self.register_buffer("edge_unit", torch.tensor(1.0))
 
     @staticmethod
     def untrained(recipe: Recipe, data: Data, classes: int) -> "NodeClassifier":
@@ -31,9 +37,17 @@ class NodeClassifier(torch.nn.Module):
             model = NodeClassifier(
                 recipe, Scaling(data.x.shape[1]).fit(data.x, recipe.normalize_rows), classes
             )
+        if data.edge_weight is not None and data.edge_weight.any():
+            model.edge_unit.copy_(data.edge_weight.abs().mean(dtype=torch.float64))
         if recipe.learn_edges:
-            model.network.adjacency = TrainableAdjacency(data.edge_index, data.num_nodes, data.edge_weight)
+            model.network.adjacency = model.trainable(data)
         return model
+
+    def in_units(self, edge_weight: Tensor | None) -> Tensor | None:
+        return None if edge_weight is None else edge_weight / self.edge_unit.to(edge_weight.device)
+
+    def trainable(self, data: Data) -> TrainableAdjacency:
+        return TrainableAdjacency(data.edge_index, data.num_nodes, self.in_units(data.edge_weight))
 
     def raw_features(self, data: Data) -> Tensor:
         """What `inputs` takes. Without features, `data.places` says where each node was in training."""
@@ -46,7 +60,8 @@ class NodeClassifier(torch.nn.Module):
         if self.network.adjacency is not None:
             return self.network.adjacency
         pattern = Pattern(edge_index[1], edge_index[0], (nodes, nodes))
-        return pattern if edge_weight is None else SparseMatrix(pattern, edge_weight)
+        values = self.in_units(edge_weight)
+        return pattern if values is None else SparseMatrix(pattern, values)
 
     def forward(self, x: Tensor | None, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         """With x=None or learned edges, this takes the training graph only; `predict` takes newer ones."""

@@ -9,7 +9,7 @@ import torch
 from torch_geometric.data import Data
 
 from sparsegnn.train.features import is_sparse, sample_rows
-from sparsegnn.train.recipes import ATTENTION, Recipe, TrainError
+from sparsegnn.train.recipes import ATTENTION, STACKED, Recipe, TrainError
 
 SAMPLING_HINT = "train in mini-batches, as with --batch-size 1024 --fanout 10,10"
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -78,9 +78,10 @@ def epoch_seconds(
     recipe: Recipe, sizes: Sizes, train_nodes: int, fanout: list[int], device: torch.device
 ) -> float:
     """An epoch's time on a nominal two-core machine or GPU. It is a count of work: no clock goes into it."""
-    width = sizes.classes if recipe.model in ("sgc", "appnp") else recipe.hidden
-    per_node = sizes.stored * recipe.hidden * 1e-10 + recipe.layers * width * (6e-9 + width * 1e-10)
-    per_edge = recipe.hops * width * (1e-9 if recipe.model in ATTENTION else 1.5e-10)
+    width = max(sizes.classes, 16) if recipe.model in ("sgc", "appnp") else recipe.hidden
+    wide_layers = recipe.layers - (recipe.model in (*STACKED, "mlp") and not recipe.residual)
+    per_node = sizes.stored * recipe.hidden * 1e-10 + wide_layers * width * (5e-9 + width * 8e-11)
+    per_edge = recipe.hops * width * (6e-10 if recipe.model in ATTENTION else 1e-10)
     seconds = sizes.nodes * per_node + sizes.edges * per_edge
     if fanout:
         degree = sizes.edges / sizes.nodes

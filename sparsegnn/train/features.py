@@ -56,12 +56,13 @@ class Scaling(torch.nn.Module):
             self.shift[wide], self.scale[wide] = mean.float(), spread.where(spread > 0, 1).float()
         return self
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.shift)
+    def forward(self, x: Tensor, in_place: bool = False) -> Tensor:
+        x = x.to(self.shift, copy=not in_place)
         if not self.by_row:
-            return (x - self.shift).div_(self.scale)
+            return x.sub_(self.shift).div_(self.scale)
         total = torch.linalg.vector_norm(x, ord=1, dim=1, keepdim=True)
-        return x / total.masked_fill(total == 0, 1)
+        total = total.masked_fill(total == 0, 1)
+        return x.div_(total) if in_place else x / total
 
 
 class Identities(torch.nn.Module):
@@ -74,7 +75,7 @@ class Identities(torch.nn.Module):
         super().__init__()
         self.known_nodes, self.width = known_nodes, DEGREE_BUCKETS + known_nodes
 
-    def forward(self, x: Tensor) -> SparseMatrix:
+    def forward(self, x: Tensor, in_place: bool = False) -> SparseMatrix:
         """x is [N, 2], from `structure_columns`."""
         row, which = (x >= 0).nonzero().unbind(1)
         return SparseMatrix(

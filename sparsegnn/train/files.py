@@ -13,7 +13,10 @@ def atomic(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
         draft = Path(folder, path.name)
+        draft.touch()
+        mode = draft.stat().st_mode
         yield draft
+        draft.chmod(mode)  # safetensors would leave its files unreadable to other users
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
         draft.replace(path)

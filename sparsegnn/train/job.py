@@ -41,9 +41,10 @@ class Job:
     ) -> None:
         self.dataset, self.settings, self.device, self.state = dataset, settings, device, state
         self.save, self.progress, self.saved_at = save, progress, -float("inf")
+        self.logits: torch.Tensor | None = None  # of the kept weights, unless those came from a checkpoint
         self.metric = _metric(dataset, [self._split(run) for run in range(settings.runs)])
         self.sizes = costs.Sizes.of(dataset.data, len(dataset.class_names))
-        recipes = settings.recipes(dataset.name)
+        recipes = _for_weights(settings.recipes(dataset.name), dataset)
         self.recipes = ranks.from_first(
             recipes if settings.batch_size else costs.that_fit(recipes, self.sizes, device)
         )
@@ -57,6 +58,9 @@ class Job:
             if not self.state.scored():
                 raise
             interrupted = True
+        except torch.OutOfMemoryError as error:
+            hint = "lower --batch-size or --fanout" if self.settings.batch_size else costs.SAMPLING_HINT
+            raise TrainError(f"{self.device} ran out of memory; {hint}") from error
         scored = self.state.scored()
         if not scored:
             raise TrainError("the loss was not finite in the first epoch; check the features, or lower --lr")
@@ -66,9 +70,11 @@ class Job:
         data, split = self.dataset.data, self._split(best.run)
         model = NodeClassifier.untrained(best.recipe, data, self.sizes.classes).to(self.device).eval()
         _load(model, self.state.kept)
+        if self.logits is None:
+            self.logits = infer(model, data, self.device, piecewise=self.settings.batch_size is not None)
         return Result(
             model=model,
-            logits=infer(model, data, self.device, piecewise=self.settings.batch_size is not None),
+            logits=self.logits,
             best=best,
             split=split,
             runs=runs,
@@ -143,11 +149,14 @@ class Job:
         progress(trial, trainer.epochs)
 
     def _finish(self, trial: Trial, trainer: Trainer) -> None:
-        if trial.best_epoch:
-            _load(trainer.model, self.state.best)
-            test = trainer.score(trainer.test_nodes)
-            leads = all(trial.merit > other.merit for other in self.state.scored())
-            self.state.kept, trial.test = self.state.best if leads else self.state.kept, test
+        if not trial.best_epoch:
+            return
+        _load(trainer.model, self.state.best)
+        logits, test = trainer.logits(), trainer.test_nodes
+        score = float(trainer.metric(logits[test], trainer.y[test]))
+        if all(trial.merit > other.merit for other in self.state.scored()):
+            self.state.kept, self.logits, trial.test = self.state.best, logits.cpu(), score
+        trial.test = score
 
     def _checkpoint(self, trainer: Trainer) -> None:
         every_epoch = self.settings.batch_size or trainer.ranks > 1
@@ -195,6 +204,21 @@ def _metric(dataset: Dataset, splits: list[Split]) -> str:
         y[mask].unique().numel() == 2 for split in splits for mask in split[1:3]
     )
     return "roc_auc" if both else "accuracy"
+
+
+def _for_weights(recipes: list[Recipe], dataset: Dataset) -> list[Recipe]:
+    """Degrees and attention need weights of at least 0. A mean of messages takes any."""
+    weight = dataset.data.edge_weight
+    if weight is None or not (weight < 0).any():
+        return recipes
+    if signed := [recipe for recipe in recipes if recipe.model in ("sage", "mlp") and not recipe.learn_edges]:
+        return signed
+    edge = int(weight.argmin())
+    source, target = dataset.node_ids[dataset.data.edge_index[:, edge].tolist()]
+    raise TrainError(
+        f"the edge from {source} to {target} weighs {weight[edge]:g}; "
+        "for negative weights use --model sage or auto, without --learn-edges"
+    )
 
 
 def _copy(trainer: Trainer) -> Weights:

@@ -59,7 +59,9 @@ def predict(
         if new:
             notes.append(f"nodes that were not in the training graph: {new:,}")
     if saved.learned is not None:
-        model.network.adjacency = _carried_over(*saved.learned, graph, len(saved.parts))
+        model.network.adjacency = _carried_over(
+            *saved.learned, model.trainable(graph).cpu(), graph.places, len(saved.parts)
+        )
     with working_on(device) as device:
         sizes = costs.Sizes.of(graph, len(saved.description["classes"]))
         sampled = saved.description["settings"]["batch_size"] is not None
@@ -84,10 +86,11 @@ def _dataset(
 
 
 @torch.no_grad()
-def _carried_over(indices: Tensor, raw_weight: Tensor, graph: Data, old_nodes: int) -> TrainableAdjacency:
-    """The graph with the learned weight on each edge that training saw. New edges keep the weight given."""
-    adjacency = TrainableAdjacency(graph.edge_index, graph.num_nodes, graph.edge_weight).cpu()
-    ends = graph.places[adjacency.indices]
+def _carried_over(
+    indices: Tensor, raw_weight: Tensor, adjacency: TrainableAdjacency, places: Tensor, old_nodes: int
+) -> TrainableAdjacency:
+    """`adjacency` with the learned weight on each edge that training saw. New edges keep the weight given."""
+    ends = places[adjacency.indices]
     if torch.equal(ends, indices):  # this keeps repeated edges apart
         adjacency.raw_weight.copy_(raw_weight)
     elif len(raw_weight):

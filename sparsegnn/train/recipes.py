@@ -76,7 +76,7 @@ RECIPES = {
     "gatv2": replace(_GAT, model="gatv2"),
     "transformer": replace(_GAT, model="transformer"),
     "sgc": Recipe(model="sgc", dropout=0.0, lr=0.2, weight_decay=1.3e-5, epochs=100),
-    "appnp": Recipe(model="appnp", hidden=64, layers=10),
+    "appnp": Recipe(model="appnp", hidden=64, layers=10, edge_dropout=0.5, epochs=1000, patience=100),
     "agnn": Recipe(model="agnn", epochs=400),
     "gcnii": Recipe(
         model="gcnii", hidden=64, layers=64, dropout=0.6, deep_decay=0.01, epochs=1500, patience=100
@@ -104,8 +104,9 @@ AUTO = (
     replace(_DEEP, model="sage", layers=3),
     _WIDE,
     replace(_DEEP, model="gcn", layers=4),
-    replace(RECIPES["appnp"], epochs=300, patience=50),
+    replace(RECIPES["appnp"], edge_dropout=0.0, epochs=300, patience=50),
     replace(_DEEP, model="sage", layers=8),
+    replace(_DEEP, model="sage", layers=4, dropout=0.5, weight_decay=5e-4, lr=0.003),
     replace(_DEEP, model="gat", layers=3, heads=4),
     replace(_WIDE, model="mlp"),
 )

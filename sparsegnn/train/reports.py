@@ -24,7 +24,7 @@ def write(result: Result, path: Path, device: torch.device) -> None:
     write_table(history.round(6).reset_index(), path / folder.HISTORY)
     if (learned := result.model.network.adjacency) is not None:
         source, target = dataset.node_ids[data.edge_index.cpu().numpy()]
-        weight = learned.edge_weight.detach().cpu().numpy()
+        weight = (learned.edge_weight * result.model.edge_unit).detach().cpu().numpy()
         write_table(pd.DataFrame({"source": source, "target": target, "weight": weight}), path / folder.EDGES)
 
     nodes = torch.randperm(data.num_nodes, generator=torch.Generator().manual_seed(0))[:MAPPED_NODES]

@@ -17,7 +17,8 @@ from sparsegnn.train.features import Scaling, finite_rows
 from sparsegnn.train.network import Block, Hop
 from sparsegnn.train.recipes import NORMALIZED
 
-PIECE_NUMBERS = 2**25  # of input to one piece of a layer
+PIECE_NUMBERS = 2**22  # of input to one piece of a layer; larger pieces lose their time to page faults
+SMALL_INPUT = 2**25  # numbers; a piece may read all of such an input
 PIECE_EDGES = 2**22
 
 Rows = Callable[[Tensor], Features]  # from node numbers to their rows, on the device
@@ -83,16 +84,14 @@ class SampledGraph:
         return rows(nodes)  # type: ignore[return-value]
 
     def _inputs(self, nodes: Tensor) -> Features:
-        return self.model.inputs(finite_rows(self.x, nodes).to(self.device))
+        return self.model.inputs(finite_rows(self.x, nodes).to(self.device), in_place=True)
 
     def _rows_of(self, table: Tensor) -> Rows:
         return lambda nodes: table.index_select(0, nodes).to(self.device)
 
     def _pieces(self, nodes: Tensor, width: int, with_neighbours: bool) -> Sequence[Tensor]:
         """`nodes`, cut so that each piece reads a bounded number of rows and edges, hubs aside."""
-        limit = (
-            PIECE_EDGES if self.data.num_nodes * width <= PIECE_NUMBERS else max(1, PIECE_NUMBERS // width)
-        )
+        limit = PIECE_EDGES if self.data.num_nodes * width <= SMALL_INPUT else max(1, PIECE_NUMBERS // width)
         if not with_neighbours:
             return nodes.split(limit)
         piece = (self.degree[nodes] + 1).cumsum(0) // limit
@@ -105,7 +104,7 @@ class SampledGraph:
 
     def _weights(self) -> "_Weights":
         learned = self.model.network.adjacency
-        weight = self.data.edge_weight if learned is None else learned.edge_weight
+        weight = self.model.in_units(self.data.edge_weight) if learned is None else learned.edge_weight
         edge_index = self.data.edge_index if learned is None else learned.edge_index
         return _Weights(edge_index, weight, self.degree, self.model.recipe.model in NORMALIZED)
 

@@ -83,9 +83,10 @@ class Trainer:
         self.epochs += 1
         return ranks.from_first(Epoch(train_loss, val_loss, val_score, 1000 * (time.perf_counter() - start)))
 
-    def score(self, nodes: Tensor) -> float:
+    def logits(self) -> Tensor:
+        """The model's output for every node."""
         self._set_training(False)
-        return float(self.metric(self.view.infer(nodes), self.y[nodes]))
+        return self.view.infer(torch.arange(len(self.y), device=self.view.index_device))
 
     def backward(self, batch: _Batch) -> Tensor:
         """Set the gradients to those of the batch's mean loss. Returns this rank's loss."""
