@@ -9,7 +9,7 @@ import torch
 import torch_geometric.nn as pyg
 from layer_cases import FLIP, LAYERS, WIDTH, assert_same, build, call, compare, features, messy_graph, twins
 from torch_geometric.data import Data
-from torch_geometric.explain import Explainer, GNNExplainer
+from torch_geometric.explain import Explainer, GNNExplainer, GraphMaskExplainer
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 from torch_geometric.loader import DataLoader
 from torch_geometric.utils import get_num_hops
@@ -212,3 +212,28 @@ for name in "GCNConv", "GATConv":
     assert theirs.propagate.__module__.endswith("_propagate")
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_an_explainer_that_brings_its_own_messages():
+    x, edge_index, theirs = torch.randn(11, WIDTH), messy_graph(), pyg.GCN(WIDTH, 5, 2, 3)
+    settings = {"mode": "multiclass_classification", "task_level": "node", "return_type": "raw"}
+
+    def explain(model):
+        torch.manual_seed(1)
+        algorithm = GraphMaskExplainer(2, epochs=2, log=False)
+        return Explainer(model, algorithm, "model", settings, "attributes", "object")(
+            x, edge_index, index=1
+        ).edge_mask
+
+    torch.testing.assert_close(explain(accelerate(copy.deepcopy(theirs))), explain(theirs))
+
+
+def test_pyg_s_path_keeps_sparse_forms_and_improved():
+    (mine, theirs), x = twins("SAGEConv"), features(11, WIDTH)
+    for layer in mine, theirs:
+        layer.register_message_and_aggregate_forward_hook(lambda _, __, out: 2 * out)
+    compare(mine, theirs, x, torch.rand(11, 11).round().to_sparse_csr())
+    layer = twins("GCNConv", improved=True)[0]
+    expected = layer(x, messy_graph())
+    layer.register_message_forward_hook(lambda *_: None)
+    torch.testing.assert_close(layer(x, messy_graph()), expected)

@@ -174,3 +174,56 @@ def test_copies_stand_alone(duplicate):
         parameter.data.zero_()
     torch.testing.assert_close(twin(x, edge_index), expected)
     assert {row.path for row in sparsegnn.report(twin)} == {"fast"}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_second_derivative_of_an_absolute_error(name):
+    """The derivative of a sign is a tensor of zeros that has no memory."""
+    x, edge_index, results = features(11, WIDTH), messy_graph(), []
+    for layer in twins(name):
+        out = call(layer, nn.Dropout(1e-12)(x), edge_index)
+        (grad,) = torch.autograd.grad(out.abs().sum() + x.square().sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(grad.square().sum(), x))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("name", MAIN)
+def test_transforms_of_an_exported_program(name):
+    (mine, theirs), x, edge_index = twins(name), features(11, WIDTH).detach(), messy_graph()
+    program = torch.export.export(mine, (x, edge_index)).module()
+    for transform in torch.func.jacfwd, torch.func.jacrev:
+        torch.testing.assert_close(transform(program)(x, edge_index), transform(theirs)(x, edge_index))
+
+
+@pytest.mark.parametrize("name", [*MAIN, "AGNNConv"])
+def test_a_compiled_transform_checks_its_indices(name):
+    (mine, theirs), x, edge_index = twins(name), features(11, WIDTH).detach(), messy_graph()
+    ours, expected = (
+        torch.func.grad(lambda x, e, layer=layer: layer(x, e).sin().sum()) for layer in (mine, theirs)
+    )
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x, edge_index), expected(x, edge_index))
+    with pytest.raises(IndexError, match="outside the range"):
+        compiled(x, edge_index - 1)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_compile_with_torch_sparse_inputs(layout):
+    (mine, theirs), x, edge_index = (
+        twins("SAGEConv"),
+        features(11, WIDTH).detach().relu(),
+        messy_graph().unique(dim=1),
+    )
+    adjacency = (
+        torch.zeros(11, 11).index_put(tuple(edge_index.flip(0)), torch.ones(())).to_sparse(layout=layout)
+    )
+    compiled = torch.compile(mine, backend="aot_eager")
+    torch.testing.assert_close(compiled(x, adjacency), theirs(x, edge_index))
+    torch.testing.assert_close(compiled(x.to_sparse(layout=layout), edge_index), theirs(x, edge_index))
+
+
+def test_meta_tensors_and_torchscript():
+    layer, x, edge_index = nn.SAGEConv(WIDTH, 3), features(11, WIDTH), messy_graph()
+    with pytest.raises(RuntimeError, match="does not support TorchScript"):
+        torch.jit.trace(layer, (x, edge_index))
+    assert layer.to("meta")(x.to("meta"), edge_index.to("meta")).shape == (11, 3)

@@ -190,3 +190,38 @@ def test_cached_smoothing_is_reused_and_never_stale(native, name):
 def test_cluster_gcn_with_its_own_loops():
     edge_index = add_remaining_self_loops(messy_graph(), num_nodes=11)[0]  # PyG needs one on every node
     compare(*twins("ClusterGCNConv", add_self_loops=False, diag_lambda=0.4), features(11, WIDTH), edge_index)
+
+
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv"])
+def test_lazy_residual(name):
+    x, edge_index = features(11, WIDTH), messy_graph()
+    torch.testing.assert_close(
+        *(build(source, name, (-1, 5), residual=True)(x, edge_index) for source in (ours, pyg))
+    )
+
+
+@pytest.mark.parametrize("name", ["TAGConv", "ChebConv", "MixHopConv"])
+def test_inner_maps_that_were_given_a_bias(name):
+    mine, theirs = twins(name, (WIDTH, 1, *LAYERS[name][0][2:]))
+    for layer in mine, theirs:
+        torch.manual_seed(0)
+        layer.lins[1] = torch.nn.Linear(WIDTH, 1)
+    compare(mine, theirs, features(11, WIDTH), messy_graph())
+
+
+def test_loose_inputs_that_pyg_takes():
+    edge_index, counts, x = messy_graph(), torch.randint(5, (11, WIDTH)), features(11, WIDTH)
+    for name in "GINConv", "SimpleConv":
+        torch.testing.assert_close(*(layer(counts, edge_index) for layer in twins(name)))
+    for weight in torch.rand(1), torch.rand(1, edge_index.shape[1]), torch.rand(edge_index.shape[1], 1):
+        compare(*twins("GraphConv"), x, edge_index, edge_weight=weight)
+    compare(*twins("SimpleConv"), torch._neg_view(x), edge_index)
+    wide = torch.rand(4, 11).round().to_sparse_csr()
+    for name, options in (
+        ("GCNConv", {"normalize": False}),
+        ("SimpleConv", {}),
+        ("LGConv", {"normalize": False}),
+    ):
+        compare(*twins(name, **options), x, wide)
+    with pytest.raises(ValueError, match="11 sources and 4 targets"):
+        twins("GCNConv")[0](x, wide)

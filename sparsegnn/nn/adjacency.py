@@ -1,7 +1,8 @@
 """The one form in which layers see a graph, with self-loops and normalisation written once."""
 
 import math
-from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +15,11 @@ from sparsegnn.ops.products import reduce_rows
 from sparsegnn.ops.signs import positive
 from sparsegnn.pattern import AnyStructure, transformed
 from sparsegnn.pattern.modes import smaller
-from sparsegnn.pattern.traced import checked_rows
 
 _NEGATIVE_DEGREE = "node {index} has the negative degree {value:g}, so its edge weights cannot be normalised"
 
 
+@dataclass(eq=False)
 class Adjacency:
     """A matrix with a row for each target and a column for each source, and the way a layer applies it.
 
@@ -26,22 +27,23 @@ class Adjacency:
     Methods return new matrices. Per-entry and per-node tensors have `dtype`.
     """
 
+    structure: AnyStructure
+    dtype: torch.dtype
+    reduce: str
+    node_dim: int
     values: Tensor | None = None
-    row_scale: Tensor | None = None  # scales need no gradient, and go with `reduce` "sum" only
-    col_scale: Tensor | None = None
+    trusted: bool = False  # whether `values` are positive by construction
     mask: Tensor | None = None  # an explainer's, which takes no part in normalisation
     features: Tensor | None = None  # [E, D], for attention layers
-    trusted = False  # whether `values` are positive by construction
-    reduce = "sum"
-    node_dim = -2
+    row_scale: Tensor | None = None  # scales need no gradient, and go with `reduce` "sum" only
+    col_scale: Tensor | None = None
 
-    def __init__(self, structure: AnyStructure, dtype: torch.dtype = torch.float32) -> None:
-        self.structure = structure
-        self.dtype = dtype
-
-    def but(self, **changes: object) -> "Adjacency":
-        new = Adjacency(self.structure)
-        new.__dict__.update(self.__dict__, **changes)
+    def but(self, **changes: Any) -> "Adjacency":
+        """`dataclasses.replace`, in half the time."""
+        fields = self.structure, self.dtype, self.reduce, self.node_dim, self.values, self.trusted, self.mask
+        new = Adjacency(*fields, self.features, self.row_scale, self.col_scale)
+        for name, value in changes.items():
+            setattr(new, name, value)
         return new
 
     @property
@@ -58,6 +60,7 @@ class Adjacency:
         structure = self.structure
         if not structure.may_have_loops:
             return self
+        per_entry = per_entry or self.reduce != "sum" or transformed()
         if not per_entry and self.values is None and self.mask is None and self.features is None:
             return self.but(structure=structure.without_loops())
         kept = structure.derived("off diagonal", structure.off_diagonal)
@@ -132,10 +135,6 @@ class Adjacency:
             values=dropout(self.full(self.structure.nnz, 1) if self.values is None else self.values, p)
         )
 
-    def constant(self, key: Hashable, build: Callable[[], Tensor]) -> Tensor:
-        """`build()`, which for a graph without weights is computed only once."""
-        return self.structure.derived((key, self.dtype), build) if self.values is None else build()
-
     def degree_power(self, exponent: float) -> Tensor:
         """Each row's sum to a negative power, and 0, with a finite gradient, where the sum is 0."""
         if self.values is None:
@@ -149,7 +148,7 @@ class Adjacency:
 
     def normalized(self, loops: bool, fill: float = 1.0, per_entry: bool = False) -> "Adjacency":
         """D^-1/2 (A + fill * I) D^-1/2, or without `loops` D^-1/2 A D^-1/2, for the degrees D of the targets."""
-        matrix = self.with_loops(fill, per_entry or self.reduce != "sum" or transformed()) if loops else self
+        matrix = self.with_loops(fill, per_entry) if loops else self
         scale = matrix.degree_power(-0.5)
         return matrix.scaled(scale, scale)
 
@@ -162,6 +161,8 @@ class Adjacency:
             out = self.but(node_dim=0).apply(moved.reshape(moved.shape[0], math.prod(moved.shape[1:])))
             out = out.view(out.shape[0], *moved.shape[1:]).movedim(0, self.node_dim).contiguous()
             return out if addend is None else out + addend
+        if not (x.is_floating_point() or x.is_complex()):
+            x = x.to(self.dtype)
         structure, values = self.structure, self.values
         rows, cols = structure.shape
         check(structure, "x", x, (cols, "F"))
@@ -182,7 +183,7 @@ class Adjacency:
 
 def _last_loops(structure: AnyStructure) -> Tensor:
     """For each node, the number of the last entry that is its self-loop, or -1."""
-    row = checked_rows(structure)
+    row = structure.row.long()
     entries = torch.arange(row.shape[0], device=row.device).masked_fill(row != structure.col, -1)
     last = torch.full((structure.shape[0],), -1, device=row.device).scatter_reduce(0, row, entries, "amax")
     return last[: smaller(*structure.shape)]

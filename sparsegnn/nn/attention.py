@@ -13,13 +13,12 @@ from sparsegnn.nn.layer import Layer, Pair, pair
 from sparsegnn.nn.linear import Features, linear
 from sparsegnn.ops.checks import cast, check
 from sparsegnn.ops.dense import add, dropout
-from sparsegnn.ops.linear import SPMM
+from sparsegnn.ops.linear import spread_rows
 from sparsegnn.ops.products import reduce_rows
 from sparsegnn.ops.scores import SOFTMAX
 from sparsegnn.ops.signs import positive
 from sparsegnn.pattern import Pattern
 from sparsegnn.pattern.modes import smaller
-from sparsegnn.pattern.traced import checked_rows
 from sparsegnn.sparse import SparseMatrix, to_torch_sparse_coo, to_torch_sparse_csc, to_torch_sparse_csr
 from sparsegnn.sparse.coalescing import coalesce
 
@@ -63,9 +62,7 @@ def weighted_sum(adjacency: Adjacency, weights: Tensor, v: Tensor, per_edge: Ten
 
 def at_sources(adjacency: Adjacency, x: Tensor) -> Tensor:
     """Each edge's row of x [M, H, F]: [E, H, F]."""
-    return SPMM(adjacency.structure.T.incidence.T, None, x.flatten(1), None, None, None).unflatten(
-        1, x.shape[1:]
-    )
+    return spread_rows(adjacency.structure.T, x.flatten(1)).unflatten(1, x.shape[1:])
 
 
 class AttentionLayer(Layer):
@@ -122,29 +119,39 @@ class AttentionLayer(Layer):
         structure, fill = looped.structure, self.fill_value
         nodes = smaller(*structure.shape)
         if not isinstance(fill, str):
-            fill = torch.as_tensor(1.0 if fill is None else fill).to(features)
+            fill = torch.as_tensor(
+                1.0 if fill is None else fill, dtype=features.dtype, device=features.device
+            )
             return fill.expand(nodes, features.shape[1])
-        side = (
-            structure.T if self.flow == "target_to_source" else structure
-        )  # edge_index[1], whatever the flow
-        return scatter(features, checked_rows(side)[: features.shape[0]], 0, side.shape[0], fill)[:nodes]
+        # The features of the edges into edge_index[1] are combined, whatever the flow.
+        side = structure.T if self.flow == "target_to_source" else structure
+        return scatter(features, side.row.long()[: features.shape[0]], 0, side.shape[0], fill)[:nodes]
 
     def split_heads(self, module: torch.nn.Module, x: Features) -> Tensor:
         return linear(module, x).view(-1, self.heads, self.out_channels)
 
+    def residual_of(self, target: Features | None) -> Tensor | None:
+        """Call it before the other linear maps: lazy ones draw their weights in the order of their calls."""
+        return None if self.res is None or target is None else linear(self.res, target)
+
     def attend(
         self,
+        graph: Graph,
         adjacency: Adjacency,
-        return_weights: Any,
         fused: Callable[..., Tensor],
         scores: Callable[[], Tensor],
         v: Tensor,
-    ) -> tuple[Tensor, Tensor | None]:
-        """GAT-style attention to v: `fused(edge_bias=, dropout=)` where it serves, else from `scores()`."""
+        residual: Tensor | None,
+        return_weights: Any,
+    ) -> Any:
+        """The result of GAT or GATv2: by `fused(edge_bias=, dropout=)` where it serves, else from `scores()`."""
         if can_fuse(adjacency, return_weights):
-            return fused(edge_bias=log_weights(adjacency), dropout=self.drop_rate), None
+            return self.merge_heads(
+                fused(edge_bias=log_weights(adjacency), dropout=self.drop_rate), residual, self.bias
+            )
         weights = dropout(softmax(adjacency, scores()), self.drop_rate)
-        return weighted_sum(adjacency, weights, v), weights
+        out = self.merge_heads(weighted_sum(adjacency, weights, v), residual, self.bias)
+        return (out, self.returned_weights(graph, adjacency, weights)) if return_weights else out
 
     @property
     def drop_rate(self) -> float:

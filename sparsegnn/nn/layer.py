@@ -10,7 +10,7 @@ from sparsegnn.kernels import sum_dtype
 from sparsegnn.nn import pyg
 from sparsegnn.nn.adjacency import Adjacency
 from sparsegnn.nn.graphs import Form, Graph, edge_index_of, parse
-from sparsegnn.nn.linear import Features, dense
+from sparsegnn.nn.linear import Features, dense, is_dense
 from sparsegnn.ops.checks import cast, check
 
 Pair = tuple[Features, Features | None]  # of sources and targets
@@ -37,7 +37,7 @@ def detour(layer: MessagePassing) -> str | None:
     aggregation = layer._modules["aggr_module"]
     if type(aggregation) not in _REDUCTIONS:
         return f"its aggregation is {aggregation}"
-    return "its aggregation has hooks" if pyg.has_hooks(aggregation) else None
+    return "its aggregation has hooks" if pyg.has_hooks(aggregation, globally=False) else None
 
 
 class Layer(pyg.Untemplated):
@@ -59,6 +59,11 @@ class Layer(pyg.Untemplated):
         """Why this layer has to take PyG's path now, or None."""
         return detour(self)
 
+    @property
+    def reads_targets(self) -> bool:
+        """Whether the layer uses the targets' own features or degrees."""
+        return True
+
     def adjacency(
         self,
         graph: Graph,
@@ -73,6 +78,8 @@ class Layer(pyg.Untemplated):
         source, target = pair(x)
         node_dim = self.node_dim
         sources, targets = source.shape[node_dim], None if target is None else target.shape[node_dim]
+        if target is x and not self.reads_targets:  # so that a matrix may be rectangular
+            targets = None
         if size is not None:
             targets = size[1] if targets is None else targets
             if size[0] not in (None, sources) or size[1] not in (None, targets):
@@ -81,9 +88,8 @@ class Layer(pyg.Untemplated):
                 )
         form, structure, values = parse(graph, sources, targets, self.flow == "target_to_source")
 
-        adjacency = Adjacency(structure, sum_dtype(source.dtype))
-        adjacency.node_dim = node_dim
-        adjacency.reduce = _REDUCTIONS.get(type(self._modules["aggr_module"]), "sum")
+        reduce = _REDUCTIONS.get(type(self._modules["aggr_module"]), "sum")
+        adjacency = Adjacency(structure, sum_dtype(source.dtype), reduce, node_dim)
         if form is not Form.EDGES:
             if edge_weight is not None:
                 raise ValueError(
@@ -100,35 +106,37 @@ class Layer(pyg.Untemplated):
         return adjacency
 
     def via_pyg(self, x: Features | Pair, graph: Graph, **arguments: Any) -> Any:
-        """Run PyG's own `forward`, on the graph as an `edge_index`."""
+        """Run PyG's own `forward`. A graph in a form that PyG lacks becomes an `edge_index`."""
         name, reason = type(self).__name__, self.detour()
-        if self.strict_path:
+        if self.strict_path and reason:
             raise RuntimeError(f"{name} was accelerated with strict=True, but needs PyG's path: {reason}")
-        edge_attr = arguments.get("edge_attr")
-        adjacency = self.adjacency(graph, x, arguments.get("edge_weight"), arguments.get("size"), edge_attr)
         source, target = pair(x)
-        given = (
-            (dense(source), None if target is None else dense(target)) if source is not x else dense(source)
-        )
-        if not (isinstance(graph, Tensor) and graph.layout is torch.strided and graph.dtype is torch.int64):
-            graph = edge_index_of(adjacency.structure, self.flow == "target_to_source")
-            if "size" in arguments:
-                arguments["size"] = adjacency.structure.shape[::-1]
-        if "edge_attr" in arguments and self.edge_dim is not None:
-            arguments["edge_attr"] = adjacency.features
-        if adjacency.values is not None:
-            if "edge_weight" in arguments:
-                arguments["edge_weight"] = adjacency.values.to(source.dtype)
-            elif adjacency.values.requires_grad or not bool((adjacency.values == 1).all()):
-                raise ValueError(f"{name} needs PyG's path, which takes no edge weights, because {reason}")
+        if not is_dense(graph) or getattr(self, "improved", False):
+            adjacency = self.adjacency(graph, x, arguments.get("edge_weight"), arguments.get("size"))
+            if is_dense(graph) or not (isinstance(graph, Tensor) or hasattr(graph, "sparse_sizes")):
+                graph = edge_index_of(adjacency.structure, self.flow == "target_to_source")
+                if "size" in arguments and target is None:
+                    arguments["size"] = adjacency.structure.shape[::-1]
+                if "edge_weight" in arguments:  # also ones, without which PyG ignores `improved`
+                    arguments["edge_weight"] = adjacency.weights().to(source.dtype)
+                elif (weights := adjacency.values) is not None and (
+                    weights.requires_grad or (weights != 1).any()
+                ):
+                    raise ValueError(
+                        f"{name} needs PyG's path, which takes no edge weights, because {reason}"
+                    )
+        elif graph.dtype is torch.int32:
+            graph = graph.long()
+        given = dense(source) if source is x else (dense(source), None if target is None else dense(target))
         pyg.forget_graph(self)
         return self.original.forward(self, x=given, edge_index=graph, **arguments)
 
 
 def _per_edge(name: str, weights: Tensor, adjacency: Adjacency) -> Tensor:
+    nnz = adjacency.structure.nnz
     if isinstance(weights, Tensor):
-        weights = cast(
-            weights[:, 0] if weights.dim() == 2 and weights.shape[1] == 1 else weights, adjacency.dtype
-        )
-    check(adjacency.structure, name, weights, (adjacency.structure.nnz,))
+        if weights.dim() != 1 or weights.shape[0] != nnz:  # PyG takes a row, a column or a single number
+            weights = weights.reshape(()).expand(nnz) if weights.numel() == 1 else weights.squeeze()
+        weights = cast(weights, adjacency.dtype)
+    check(adjacency.structure, name, weights, (nnz,))
     return weights

@@ -1,6 +1,7 @@
 """Linear maps of dense or sparse features, and their place before or after an aggregation."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeGuard
 
 import torch
 import torch_geometric.nn
@@ -15,17 +16,17 @@ from sparsegnn.sparse import SparseMatrix, from_torch_sparse
 Features = Tensor | SparseMatrix  # a tensor may be sparse too
 
 
-def is_dense(x: Features) -> bool:
+def is_dense(x: object) -> TypeGuard[Tensor]:
     return isinstance(x, Tensor) and x.layout is torch.strided
 
 
 def dense(x: Features) -> Tensor:
-    return x if isinstance(x, Tensor) and x.layout is torch.strided else x.to_dense()
+    return x if is_dense(x) else x.to_dense()
 
 
 def affine(x: Features, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias. The bias may have a row for each of x."""
-    if isinstance(x, Tensor) and x.layout is torch.strided:
+    if is_dense(x):
         return dense_ops.linear(x, weight, bias)
     matrix = x if isinstance(x, SparseMatrix) else from_torch_sparse(x)
     if matrix.shape[1] != weight.shape[1]:
@@ -82,7 +83,7 @@ def maps_first(adjacency: Adjacency, x: Features, module: Any, otherwise: bool) 
         adjacency.is_linear and is_plain(module) and adjacency.node_dim % len(x.shape) < len(x.shape) - 1
     ):
         return otherwise
-    if not isinstance(x, Tensor) or x.layout is not torch.strided:
+    if not is_dense(x):
         return True
     width_out, width_in = module.weight.shape
     if torch.compiler.is_compiling():
@@ -93,6 +94,13 @@ def maps_first(adjacency: Adjacency, x: Features, module: Any, otherwise: bool) 
     gathers = nnz * (passes * width_out - width_in) * 8  # a gathered number costs about 8 multiply-adds
     cost = gathers + (cols - rows) * width_in * width_out
     return otherwise if cost == 0 else cost < 0
+
+
+def all_map_first(adjacency: Adjacency, x: Features, modules: Iterable[Any]) -> bool:
+    """Whether whole calls of `modules`, and so any bias too, may and should precede the aggregation."""
+    return all(
+        maps_first(adjacency, x, module, otherwise=False) and module.bias is None for module in modules
+    )
 
 
 def neighbours_and_root(

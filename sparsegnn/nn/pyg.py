@@ -6,10 +6,19 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
+_ALL = torch.nn.modules.module
 _STAGES = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
 _HOOKS = tuple(f"_{stage}_forward{when}_hooks" for stage in _STAGES for when in ("_pre", ""))
 _TEMPLATED = ("propagate", "edge_updater")
-_STEPS = ("message", "aggregate", "message_and_aggregate", "update", "edge_update", "explain_message")
+_STEPS = (
+    "message",
+    "aggregate",
+    "message_and_aggregate",
+    "update",
+    "edge_update",
+    "explain_message",
+    "__norm__",
+)
 _CACHES = ("_cached_edge_index", "_cached_adj_t", "_cached_x", "_cached_h")
 
 
@@ -36,7 +45,7 @@ class Untemplated(MessagePassing):
 
 def overridden_steps(cls: type, original: type) -> tuple[str, ...]:
     """The steps of message passing that `cls` defines otherwise than PyG's layer `original`."""
-    changed = [name for name in _STEPS if getattr(cls, name) is not getattr(original, name)]
+    changed = [name for name in _STEPS if getattr(cls, name, None) is not getattr(original, name, None)]
     return (
         *changed,
         *(name for name in _TEMPLATED if getattr(cls, name) is not getattr(MessagePassing, name)),
@@ -82,17 +91,19 @@ def forget_graph(layer: MessagePassing) -> None:
 
 
 def explainer_mask(layer: MessagePassing) -> Tensor | None:
-    if not layer._explain:
+    if not layer._explain or "explain_message" in layer.__dict__:
         return None
     if layer._edge_mask is None:
         raise ValueError("the layer is being explained, but no edge mask has been set")
     return layer._edge_mask.sigmoid() if layer._apply_sigmoid else layer._edge_mask
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    return bool(
+def has_hooks(module: torch.nn.Module, globally: bool = True) -> bool:
+    """Whether calling `module` runs hooks of its own or, with `globally`, hooks set on all modules."""
+    own = (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
     )
+    return bool(own or (globally and (_ALL._global_forward_hooks or _ALL._global_forward_pre_hooks)))

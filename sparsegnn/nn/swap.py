@@ -54,10 +54,13 @@ def accelerate(model: Model, strict: bool = False) -> Model:
 
 
 def restore(model: Model) -> Model:
-    """Give the layers that `accelerate` swapped their PyG classes back, and return the model."""
+    """Give the layers that `accelerate` swapped their PyG classes back, and return the model.
+
+    A layer whose class has changed since, as under `torch.nn.utils.parametrize`, stays as it is.
+    """
     for _, layer in _layers(model):
         layer.__dict__.pop("strict_path", None)
-        if layer.__dict__.pop("was_swapped", False):
+        if type(layer) in _OURS.values() and layer.__dict__.pop("was_swapped", False):
             pyg.change_class(layer, layer.original)
     return model
 

@@ -19,9 +19,7 @@ _LEAST_SUM = 1 << 20  # numbers
 
 
 def _is_eager_cpu(x: Tensor) -> bool:
-    return (
-        not (tracing() or transformed()) and x.is_cpu and chosen.name in ("", "cpu") and x.is_floating_point()
-    )
+    return not (tracing() or transformed()) and x.is_cpu and x.is_floating_point()
 
 
 def dropout(x: Tensor, p: float) -> Tensor:
@@ -60,6 +58,7 @@ def _suits_kernel(x: Tensor, weight: Tensor, addend: Tensor | None) -> bool:
     (rows, inner), (width, depth) = x.shape, weight.shape
     return (
         _is_eager_cpu(x)
+        and chosen.name in ("", "cpu")
         and rows * inner * width >= _LEAST_PRODUCT
         and rows >= 4 * width
         and depth == inner

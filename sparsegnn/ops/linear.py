@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.kernels import sum_dtype
-from sparsegnn.ops.checks import device_of
+from sparsegnn.ops.checks import check, device_of
 from sparsegnn.ops.routing import Operator
 from sparsegnn.pattern import AnyStructure
 
@@ -100,6 +100,7 @@ def sum_rows(structure: AnyStructure, data: Tensor) -> Tensor:
 
 def spread_rows(structure: AnyStructure, data: Tensor) -> Tensor:
     """Give each entry its row's data [N, F]: [E, F]. Unlike indexing, it has a repeatable backward."""
+    check(structure, "data", data, (structure.shape[0], "F"))
     return SPMM(structure.incidence.T, None, data, None, None, None)
 
 

@@ -6,6 +6,7 @@
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,12 @@ from torch import Tensor
 
 from sparsegnn.kernels import backend_named, chosen
 from sparsegnn.kernels.reference import DIFFERENTIABLE
-from sparsegnn.pattern import AnyStructure, Traced, resolve, transformed
-from sparsegnn.pattern.modes import ON_HOST, is_batched_gradient
+from sparsegnn.pattern import AnyStructure, Traced, resolve, tracing, transformed
+from sparsegnn.pattern.modes import ON_HOST, is_batched_gradient, unwrapped
 
 _HANDLE = "Tensor row, Tensor col, SymInt rows, SymInt cols, str steps, SymInt kept, str backend"
 _HANDLE_SIZE = 7
+_LIBRARY = torch.library.Library("sparsegnn", "FRAGMENT")
 
 
 class Operator:
@@ -59,6 +61,22 @@ class Operator:
         if backward is not None:
             op.register_autograd(self._library_backward, setup_context=self._library_setup)
         self.library_op = getattr(torch.ops.sparsegnn, name).default
+
+        def autograd(recorded: Any, keys: Any, *args: Any) -> Any:
+            """An exported program calls the operator itself, whose own `jvp` would be zero."""
+            if transformed():
+                structure = (
+                    Traced(*args[:6])
+                    if tracing()
+                    else resolve(unwrapped(args[0]), unwrapped(args[1]), *args[2:5])
+                )
+                return getattr(DIFFERENTIABLE, name)(structure, *args[_HANDLE_SIZE:])
+            return recorded.call_boxed(keys, *args)
+
+        for key in "AutogradCPU", "AutogradCUDA":
+            _LIBRARY.impl(
+                name, partial(autograd, torch.library.get_kernel(self.library_op, key)), key, with_keyset=True
+            )
 
     def __call__(self, structure: AnyStructure, *args: Any) -> Any:
         backend = chosen.name
@@ -123,7 +141,7 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
-        if grad is None:
+        if grad is None or grad._is_zerotensor():  # the latter has no memory
             return (None,) * len(ctx.needs_input_grad)
         operator, structure, backend = ctx.call
         return (

@@ -14,8 +14,17 @@ ON_HOST = (torch.Tag.cudagraph_unsafe,)
 
 
 def tracing() -> bool:
-    """Whether calls are recorded: by `torch.compile`, `torch.export`, `jit.trace` or a dispatch mode."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+    """Whether calls are recorded: by `torch.compile`, `torch.export` or a dispatch mode."""
+    if torch.compiler.is_compiling():
+        return True
+    if torch._C._is_tracing():
+        raise RuntimeError("sparsegnn does not support TorchScript; use torch.export or torch.compile")
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def inside_compiled_call() -> bool:
+    """Whether Dynamo is tracing, or has skipped this frame and will trace the next."""
+    return torch.compiler.is_dynamo_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
 def transformed() -> bool:

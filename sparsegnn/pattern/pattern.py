@@ -11,7 +11,7 @@ from torch.utils import _pytree
 from sparsegnn.pattern.cache import cached, checked, resolve
 from sparsegnn.pattern.modes import is_batched, lasting, tracing, transformed, unwrapped
 from sparsegnn.pattern.structure import check_size
-from sparsegnn.pattern.traced import AnyStructure, Traced, checked_rows
+from sparsegnn.pattern.traced import AnyStructure, Traced
 
 
 class Pattern:
@@ -60,7 +60,7 @@ class Pattern:
     @property
     def row(self) -> Tensor:
         """A copy of the row indices, [E], int64."""
-        return checked_rows(structure_of(self))
+        return structure_of(self).row.to(torch.int64, copy=True)
 
     @property
     def col(self) -> Tensor:
@@ -111,7 +111,7 @@ def structure_of_edges(edge_index: Tensor, shape: tuple[int, int]) -> AnyStructu
     if hasattr(edge_index, "as_tensor"):  # PyG's EdgeIndex
         edge_index = edge_index.as_tensor()
     col, row = edge_index.unbind()
-    return Traced(row, col, *shape) if tracing() else cached(row, col, shape)
+    return Traced(row, col, *shape) if tracing() or row.is_meta else cached(row, col, shape)
 
 
 def structure_of_entries(row: Tensor, col: Tensor, shape: Sequence[int]) -> AnyStructure:

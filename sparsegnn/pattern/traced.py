@@ -69,11 +69,12 @@ class Traced:
 
     @property
     def row(self) -> Tensor:
-        return self._index(True)
+        """In a program it is checked first, since a compiled kernel's own bounds check ends the process."""
+        return _rows(*self.fields) if tracing() else self._index(True)
 
     @property
     def col(self) -> Tensor:
-        return self._index(False)
+        return self.T.row
 
     @property
     def T(self) -> "Traced":
@@ -87,7 +88,7 @@ class Traced:
         return self._then("L")
 
     def off_diagonal(self) -> Tensor:
-        return (self.row != self.col).nonzero()[:, 0]
+        return (self._index(True) != self._index(False)).nonzero()[:, 0]
 
     def without_loops(self, kept: int = 0) -> "Traced":
         """`kept` is the length of `off_diagonal()`. Leave it out if no per-entry tensor meets the result."""
@@ -100,16 +101,9 @@ class Traced:
 AnyStructure = Structure | Traced
 
 
-def checked_rows(structure: AnyStructure) -> Tensor:
-    """Each entry's row as int64, safe to index with: a compiled kernel's bounds check ends the process."""
-    if isinstance(structure, Traced) and tracing():
-        return _rows(*structure.fields)
-    return structure.row.to(torch.int64, copy=True)
-
-
 @torch.library.custom_op("sparsegnn::rows", mutates_args=(), tags=ON_HOST)
 def _rows(row: Tensor, col: Tensor, rows: int, cols: int, steps: str, kept: int) -> Tensor:
-    return resolve(row, col, rows, cols, steps).row.long()
+    return resolve(row, col, rows, cols, steps).row.to(torch.int64, copy=True)
 
 
 @_rows.register_fake

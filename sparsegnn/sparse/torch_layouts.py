@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegnn.pattern.modes import lasting, transformed
+from sparsegnn.pattern.modes import inside_compiled_call, lasting, transformed
 from sparsegnn.sparse.coalescing import coalesce, has_duplicate, values_at
 from sparsegnn.sparse.construction import from_csc, from_csr, spmatrix
 from sparsegnn.sparse.matrix import SparseMatrix, require_matrix, val_like
@@ -18,6 +18,8 @@ def from_torch_sparse(torch_sparse_tensor: Tensor) -> SparseMatrix:
     the tensor requires a gradient: torch has one gradient for each position, so they are then added up.
     """
     x = torch_sparse_tensor
+    if inside_compiled_call():
+        return _outside_dynamo(x)
     if not isinstance(x, Tensor) or x.layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
         raise TypeError(
             f"expected a sparse COO, CSR or CSC tensor, got {getattr(x, 'layout', type(x).__name__)}"
@@ -25,6 +27,13 @@ def from_torch_sparse(torch_sparse_tensor: Tensor) -> SparseMatrix:
     if x.layout is not torch.sparse_coo and transformed():  # torch.func cannot even look at such a tensor
         return lasting(lambda: _converted(x))
     return _converted(x)
+
+
+@torch.compiler.disable
+def _outside_dynamo(x: Tensor) -> SparseMatrix:
+    """Dynamo can follow neither a sparse tensor nor a view of its values."""
+    A = from_torch_sparse(x)
+    return SparseMatrix(A.pattern, A.val.clone())
 
 
 def _converted(x: Tensor) -> SparseMatrix:

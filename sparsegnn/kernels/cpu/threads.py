@@ -38,7 +38,8 @@ ROW_COST = 4  # what starting and storing a row costs, in entries
 _WORK_PER_THREAD = 1 << 16  # numbers to touch; less does not repay waking a thread
 
 _code: dict[tuple[Any, ...], int] = {}
-_contiguous, _address, _dtype = Tensor.contiguous, Tensor.data_ptr, attrgetter("dtype")
+_contiguous, _address, _is_negated = Tensor.contiguous, Tensor.data_ptr, Tensor.is_neg
+_dtype = attrgetter("dtype")
 
 
 @intrinsic
@@ -157,16 +158,26 @@ def launch(
             return launch(kernel, wide, rows, blocks, work, indptr, first_block)
         code = _code[key] = build((kernel, int, int, int, *kinds(key[2:])))
     places = tuple(map(_address, tensors))
-    if 0 in places and any(x.numel() and not x.data_ptr() for x in tensors):
-        raise TypeError(
-            "a tensor without memory of its own, such as a wrapper subclass, cannot be computed on"
-        )
+    if (0 in places and any(x.numel() and not x.data_ptr() for x in tensors)) or any(
+        map(_is_negated, tensors)
+    ):
+        return launch(kernel, list(map(_in_memory, arguments)), rows, blocks, work, indptr, first_block)
     frame, starts = Frame(), 0 if indptr is None else indptr.data_ptr()
     pack(frame, 8 * KERNEL, code, rows, blocks, first_block, starts, *pick_words((*arguments, *places)))
     if work < 2 * _WORK_PER_THREAD:
         _entry_point()(frame)
     else:
         _run(frame, min(work // _WORK_PER_THREAD, blocks))
+
+
+def _in_memory(x: Argument) -> Argument:
+    """Write out the zeros and the negations that autograd only marks."""
+    if not isinstance(x, Tensor):
+        return x
+    x = torch.zeros(x.shape, dtype=x.dtype, device=x.device) if x._is_zerotensor() else x.resolve_neg()
+    if x.numel() and not x.data_ptr():
+        raise TypeError(f"a {type(x).__name__} without memory of its own cannot be computed on")
+    return x
 
 
 def _run(frame: Any, useful: int) -> None:

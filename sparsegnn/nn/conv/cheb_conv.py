@@ -5,9 +5,8 @@ from torch import Tensor
 from sparsegnn.nn.adjacency import Adjacency
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.nn.layer import Layer
-from sparsegnn.nn.linear import Features, dense, linear, maps_first
+from sparsegnn.nn.linear import Features, all_map_first, dense, linear
 from sparsegnn.ops.linear import row_sums
-from sparsegnn.pattern.traced import checked_rows
 
 
 class ChebConv(Layer, torch_geometric.nn.ChebConv):
@@ -25,7 +24,7 @@ class ChebConv(Layer, torch_geometric.nn.ChebConv):
             return self.via_pyg(x, edge_index, edge_weight=edge_weight, batch=batch, lambda_max=lambda_max)
         laplacian = self._laplacian(self.adjacency(edge_index, x, edge_weight), batch, lambda_max)
         lins = list(self.lins)
-        if all(maps_first(laplacian, x, lin, otherwise=False) for lin in lins):  # Clenshaw's recurrence
+        if all_map_first(laplacian, x, lins):  # Clenshaw's recurrence
             out, before = linear(lins[-1], x), None
             for k in reversed(range(len(lins) - 1)):
                 term = linear(lins[k], x) if before is None else linear(lins[k], x) - before
@@ -56,13 +55,20 @@ class ChebConv(Layer, torch_geometric.nn.ChebConv):
                 scale = outgoing.degree_power(-0.5 if symmetric else -1.0)
                 off, diagonal = outgoing.scaled(scale, scale if symmetric else None), outgoing.full(nodes, 1)
             values = torch.cat([-off.weights(), diagonal])
-            largest = 2 * values.max() if lambda_max is None else torch.as_tensor(lambda_max).to(values)
+            largest = (
+                2 * values.max()
+                if lambda_max is None
+                else torch.as_tensor(lambda_max, dtype=values.dtype, device=values.device)
+            )
             if batch is not None and largest.numel() > 1:
-                largest = largest[batch][checked_rows(structure.with_loops())]
+                largest = largest[batch][structure.with_loops().row.long()]
             identity = torch.cat([outgoing.full(structure.nnz, 0), outgoing.full(nodes, 1)])
             return 2 * values / largest.masked_fill(largest == 0, torch.inf) - identity
 
+        constant = lambda_max is None and adjacency.values is None
         values = (
-            outgoing.constant(("laplacian", self.normalization), build) if lambda_max is None else build()
+            structure.derived(("laplacian", self.normalization, adjacency.dtype), build)
+            if constant
+            else build()
         )
         return adjacency.but(values=None).plus_loops().but(values=values)

@@ -5,7 +5,6 @@ from sparsegnn.nn.graphs import Form, Graph
 from sparsegnn.nn.layer import Layer
 from sparsegnn.nn.linear import Features, neighbours_and_root
 from sparsegnn.ops.linear import count_power
-from sparsegnn.pattern import transformed
 
 
 class ClusterGCNConv(Layer, torch_geometric.nn.ClusterGCNConv):
@@ -21,9 +20,7 @@ class ClusterGCNConv(Layer, torch_geometric.nn.ClusterGCNConv):
             return self.via_pyg(x, edge_index)
         adjacency = self.adjacency(edge_index, x)
         if self.add_self_loops:
-            adjacency = adjacency.with_loops(
-                per_entry=self.diag_lambda != 0 or adjacency.reduce != "sum" or transformed()
-            )
+            adjacency = adjacency.with_loops(per_entry=self.diag_lambda != 0)
         structure = adjacency.structure
         if self.diag_lambda != 0:
             boost = 1 + self.diag_lambda * (structure.row == structure.col).to(adjacency.dtype)

@@ -9,7 +9,7 @@ from sparsegnn import ops
 from sparsegnn.nn.attention import AttentionLayer
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.nn.layer import Pair, Size, pair
-from sparsegnn.nn.linear import Features, affine, is_plain, linear
+from sparsegnn.nn.linear import Features, affine, is_plain
 from sparsegnn.ops.linear import spread_rows
 from sparsegnn.pattern import Pattern
 
@@ -37,18 +37,17 @@ class GATConv(AttentionLayer, torch_geometric.nn.GATConv):
             edge_index, x, edge_attr, size, self.add_self_loops, return_attention_weights
         )
         source, target = pair(x)
-        v = self.split_heads(self.lin_src if self.lin is None else self.lin, source)
-        if target is source and self.lin is not None:
+        residual = self.residual_of(target)
+        lin_src, lin_dst = (self.lin_src, self.lin_dst) if self.lin is None else (self.lin, self.lin)
+        v = self.split_heads(lin_src, source)
+        if target is source and lin_src is lin_dst:
             score_row, score_col = head_dots(v, self.att_dst, self.att_src)
         else:
             (score_col,) = head_dots(v, self.att_src)
-            (score_row,) = (
-                (v.new_zeros(adjacency.structure.shape[0], self.heads),)
-                if target is None
-                else head_dots(
-                    self.split_heads(self.lin_dst if self.lin is None else self.lin, target), self.att_dst
-                )
-            )
+            if target is None:
+                score_row = score_col.new_zeros(adjacency.structure.shape[0], self.heads)
+            else:
+                (score_row,) = head_dots(self.split_heads(lin_dst, target), self.att_dst)
 
         def scores() -> Tensor:
             structure = adjacency.structure
@@ -61,16 +60,10 @@ class GATConv(AttentionLayer, torch_geometric.nn.GATConv):
         fused = partial(
             ops.gat_attention, pattern, score_row, score_col, v, negative_slope=self.negative_slope
         )
-        out, weights = self.attend(adjacency, return_attention_weights, fused, scores, v)
-        out = self.merge_heads(
-            out, None if self.res is None or target is None else linear(self.res, target), self.bias
-        )
-        return (
-            (out, self.returned_weights(edge_index, adjacency, weights)) if return_attention_weights else out
-        )
+        return self.attend(edge_index, adjacency, fused, scores, v, residual, return_attention_weights)
 
     def _edge_scores(self, features: Tensor) -> Tensor:
-        if not is_plain(self.lin_edge):
+        if not is_plain(self.lin_edge) or self.lin_edge.bias is not None:
             return head_dots(self.split_heads(self.lin_edge, features), self.att_edge)[0]
         weight = self.lin_edge.weight.unflatten(0, (self.heads, self.out_channels))
         return affine(features, (self.att_edge[0, :, :, None] * weight).sum(1))  # with nothing [E, H, F]

@@ -8,7 +8,7 @@ from sparsegnn import ops
 from sparsegnn.nn.attention import AttentionLayer, at_sources
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.nn.layer import Pair, pair
-from sparsegnn.nn.linear import Features, linear
+from sparsegnn.nn.linear import Features
 from sparsegnn.pattern import Pattern
 
 
@@ -34,7 +34,7 @@ class GATv2Conv(AttentionLayer, torch_geometric.nn.GATv2Conv):
         adjacency = self.attention_graph(
             edge_index, x, edge_attr, None, self.add_self_loops, return_attention_weights
         )
-        v = self.split_heads(self.lin_l, source)
+        residual, v = self.residual_of(target), self.split_heads(self.lin_l, source)
         query = v if self.share_weights and target is source else self.split_heads(self.lin_r, target)
         pattern, att, slope = Pattern.wrap(adjacency.structure), self.att[0], self.negative_slope
 
@@ -47,10 +47,4 @@ class GATv2Conv(AttentionLayer, torch_geometric.nn.GATv2Conv):
             )
 
         fused = partial(ops.gatv2_attention, pattern, query, v, att, negative_slope=slope)
-        out, weights = self.attend(adjacency, return_attention_weights, fused, scores, v)
-        out = self.merge_heads(
-            out, None if self.res is None or target is None else linear(self.res, target), self.bias
-        )
-        return (
-            (out, self.returned_weights(edge_index, adjacency, weights)) if return_attention_weights else out
-        )
+        return self.attend(edge_index, adjacency, fused, scores, v, residual, return_attention_weights)

@@ -9,6 +9,10 @@ from sparsegnn.nn.linear import Features, affine, dense, linear, maps_first
 class GCNConv(Layer, torch_geometric.nn.GCNConv):
     """X' = D^-1/2 (A + I) D^-1/2 X W + b. With `improved`, A + 2I."""
 
+    @property
+    def reads_targets(self) -> bool:
+        return self.normalize
+
     def forward(self, x: Features, edge_index: Graph, edge_weight: Tensor | None = None) -> Tensor:
         if self.detour():
             return self.via_pyg(x, edge_index, edge_weight=edge_weight)

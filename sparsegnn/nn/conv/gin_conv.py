@@ -24,4 +24,4 @@ class GINConv(Layer, torch_geometric.nn.GINConv):
     def _scaled(self, x: Tensor) -> Tensor:
         eps = self.eps
         readable = eps.is_cpu and not (eps.requires_grad or tracing() or transformed())
-        return x if readable and eps.item() == 0 else (1 + eps) * x
+        return x if readable and x.is_floating_point() and eps.item() == 0 else (1 + eps) * x

@@ -5,7 +5,7 @@ from torch import Tensor
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.nn.hops import polynomial
 from sparsegnn.nn.layer import Layer
-from sparsegnn.nn.linear import Features, dense, linear, maps_first
+from sparsegnn.nn.linear import Features, all_map_first, dense, linear
 
 
 class MixHopConv(Layer, torch_geometric.nn.MixHopConv):
@@ -17,7 +17,7 @@ class MixHopConv(Layer, torch_geometric.nn.MixHopConv):
         adjacency = self.adjacency(edge_index, x, edge_weight).normalized(self.add_self_loops)
         lins = [self.lins[power] for power in self.powers]
         narrow = sum(self.powers) * self.out_channels < max(self.powers) * x.shape[-1]
-        if narrow and all(maps_first(adjacency, x, lin, otherwise=False) for lin in lins):
+        if narrow and all_map_first(adjacency, x, lins):
             outs = [
                 polynomial(adjacency, linear(lin, x), [0] * power + [1])
                 for power, lin in zip(self.powers, lins, strict=True)

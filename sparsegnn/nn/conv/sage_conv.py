@@ -13,6 +13,10 @@ class SAGEConv(Layer, torch_geometric.nn.SAGEConv):
     bipartite = True
     unweighted = (Form.TORCH_SPARSE,)
 
+    @property
+    def reads_targets(self) -> bool:
+        return self.root_weight
+
     def forward(self, x: Features | Pair, edge_index: Graph, size: Size = None) -> Tensor:
         if self.detour():
             return self.via_pyg(x, edge_index, size=size)

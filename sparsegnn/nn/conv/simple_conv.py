@@ -12,10 +12,14 @@ class SimpleConv(Layer, torch_geometric.nn.SimpleConv):
 
     bipartite = True
 
+    @property
+    def reads_targets(self) -> bool:
+        return self.combine_root is not None
+
     def forward(
         self, x: Features | Pair, edge_index: Graph, edge_weight: Tensor | None = None, size: Size = None
     ) -> Tensor:
-        if self.detour():
+        if self.detour() or not pair(x)[0].dtype.is_floating_point:
             return self.via_pyg(x, edge_index, edge_weight=edge_weight, size=size)
         adjacency = self.adjacency(edge_index, x, edge_weight, size)
         source, target = pair(x)

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.nn.layer import Layer
-from sparsegnn.nn.linear import Features, dense, linear, maps_first
+from sparsegnn.nn.linear import Features, all_map_first, dense, linear
 
 
 class TAGConv(Layer, torch_geometric.nn.TAGConv):
@@ -16,7 +16,7 @@ class TAGConv(Layer, torch_geometric.nn.TAGConv):
         if self.normalize:
             adjacency = adjacency.normalized(loops=False)
         lins = list(self.lins)
-        if all(maps_first(adjacency, x, lin, otherwise=False) for lin in lins):  # Horner's rule
+        if all_map_first(adjacency, x, lins):  # Horner's rule
             out = linear(lins[-1], x)
             for lin in lins[-2::-1]:
                 out = adjacency.apply(out, linear(lin, x))
