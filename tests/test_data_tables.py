@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparsegnn.data import DataError, TableOptions, load, read
-from sparsegnn.data.tables import table
+from sparsegnn.data.tables import text as text_reader
 
 EDGES = "source,target,weight\nZoë,007,1.5\n007,7,2\n7,Zoë,0.25\nd,7,1200.5\n"
 NODES = "id,score,team,label\n7,1.5,red,b\nZoë,-2.5,blue,a\n007,4,red,\nd,1001,blue,a\n"
@@ -366,11 +366,12 @@ def test_feature_files(tables, tmp_path):
         ({"edges": "u,v\n1.23457E+17,2\n"}, "rounded by a spreadsheet"),
         ({"edges": "a,b\nc,d\n", "nodes": None}, "--header or --no-header"),
         ({"edges": "1\n2\n"}, "one column"),
+        ({"edges": "1," * 10**5}, "100,000 columns"),
         ({"edges": ""}, "no rows"),
         ({"edges": "source,target\n"}, "no rows"),
         ({"edges": EDGES.encode("cp1252")}, "not UTF-8"),
         ({"edges": b"PK\x03\x04" + bytes(40)}, "save a spreadsheet as CSV"),
-        ({"edges": "1" * (5 << 20)}, "limit of 4 MiB"),
+        ({"edges": "1" * (9 << 20)}, "limit of 4 MiB"),
         ({"source": "to", "target": "target"}, "no column 'to' for --source; it has source, target, weight"),
         ({"source": 1, "target": 1}, "both the column 'target'"),
         ({"label": 9}, "no column 9 for --label"),
@@ -405,10 +406,16 @@ def test_the_decimal_option_settles_an_ambiguous_number(tables):
 
 @pytest.mark.parametrize("separator", [",", " "])
 def test_rows_keep_their_numbers_and_ids_across_blocks(tables, monkeypatch, separator):
-    monkeypatch.setattr(table, "MAX_LINE_BYTES", 256)
+    monkeypatch.setattr(text_reader, "BLOCK", 256)
     lines = [f"{i},{i + 1},1" if i % 7 else ["", "# note"][i % 2] for i in range(500)] + ["499,last,1"]
     text = "\n".join(lines).replace(",", separator)
     expected = {tuple(line.split(",")[:2]) for line in lines if "," in line}
     assert set(pairs(tables(text, None, directed=True))) == expected
     with pytest.raises(DataError, match="row 502,"):
         tables(text + "\n1,2,nan\n".replace(",", separator), None, weight=2)
+
+
+def test_a_quoted_line_break_may_cross_blocks(tables, monkeypatch):
+    monkeypatch.setattr(text_reader, "BLOCK", 256)
+    text = "from,to\n" + "".join(f'{i},"a\n{i}\n,b"\n' for i in range(200))
+    assert set(pairs(tables(text, None, directed=True))) == {(str(i), f"a\n{i}\n,b") for i in range(200)}

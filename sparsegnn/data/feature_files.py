@@ -49,7 +49,7 @@ def attach_lists(raw: RawGraph, path: Path, saved: dict[str, Any] | None) -> Non
     found = len(rows) - rows.count(None)
     if found < len(rows) / 2:
         raise DataError(f"its keys match only {found:,} of the {len(rows):,} node ids")
-    own = np.empty((raw.nodes, 0)) if raw.x is None else raw.x
+    own: Any = np.empty((raw.nodes, 0)) if raw.x is None else raw.x
     start = own.shape[1]
     check_dense_size("features", (raw.nodes, start + width))
     raw.x = np.zeros((raw.nodes, start + width), np.float32)

@@ -11,6 +11,7 @@ from pathlib import Path
 MAX_NODES = 2**31 - 1  # the kernels index with int32
 MAX_EDGES = 2**31 - 1
 MAX_CLASSES = 10_000
+MAX_COLUMNS = 100_000
 MAX_DENSE_BYTES = 2**34
 # Declaring nodes costs a file nothing, so their number must be backed by content.
 FREE_NODES = 10_000_000

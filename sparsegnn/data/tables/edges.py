@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from sparsegnn.data.limits import DataError
 from sparsegnn.data.options import TableOptions
 from sparsegnn.data.tables import ids, names
-from sparsegnn.data.tables.table import Table, listed
+from sparsegnn.data.tables.names import listed
+from sparsegnn.data.tables.table import Table
 
 
 @dataclass

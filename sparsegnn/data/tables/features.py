@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from sparsegnn.data.limits import DataError, check_dense_size
 from sparsegnn.data.tables.ids import factorize, positions
-from sparsegnn.data.tables.names import names_an_id
-from sparsegnn.data.tables.table import Table, listed
+from sparsegnn.data.tables.names import listed, names_an_id
+from sparsegnn.data.tables.table import Table
 
 # {"name", "categories"}, or {"name", "squash", "shift", "scale", "fill", "flag"} for numbers.
 Step = dict[str, Any]

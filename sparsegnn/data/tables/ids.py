@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparsegnn.data.tables.numbers import FAILED_FORMULA, NO_NUMBER
+from sparsegnn.data.tables.numbers import FAILED_FORMULA, NO_NUMBER, try_cast
 
 INTEGER = r"^-?\d+$"
 ROUNDED = r"^\d(\.\d{1,5})?E\+[1-9]\d$"  # what a spreadsheet saves for a number of 12 digits or more
@@ -38,11 +38,8 @@ def keys(ids: pa.Array) -> pa.Array:
 
 def as_integers(ids: pa.Array) -> pa.Array | None:
     """`ids` as int64, if that loses nothing of how they are written."""
-    try:
-        numbers = pc.cast(ids, pa.int64())
-    except pa.ArrowInvalid:
-        return None
-    return numbers if pc.cast(numbers, pa.string()).equals(ids) else None
+    numbers = try_cast(ids, pa.int64())
+    return numbers if numbers is not None and pc.cast(numbers, pa.string()).equals(ids) else None
 
 
 def as_array(ids: pa.Array) -> np.ndarray:

@@ -17,7 +17,8 @@ from sparsegnn.data.tables.edges import Edges, read_edges, refuse_totals
 from sparsegnn.data.tables.features import FEW, encode_features, plan_features
 from sparsegnn.data.tables.labels import read_labels, read_split
 from sparsegnn.data.tables.layout import COMMENT
-from sparsegnn.data.tables.table import Table, listed
+from sparsegnn.data.tables.names import listed
+from sparsegnn.data.tables.table import Table
 
 
 def read_tables(path: Path, options: TableOptions, saved: dict[str, Any] | None) -> RawGraph:
@@ -51,7 +52,8 @@ def read_tables(path: Path, options: TableOptions, saved: dict[str, Any] | None)
     order = pc.sort_indices(extra_ids if numbers is None else numbers).to_numpy()
     place[extra[order]] = len(own_ids) + np.arange(len(extra))
     node_ids = ids.as_array(pa.concat_arrays([own_ids, extra_ids.take(order)]))
-    raw = RawGraph(len(node_ids), *place[edges.ends], weight=edges.weight, node_ids=node_ids, notes=notes)
+    source, target = place[edges.ends]
+    raw = RawGraph(len(node_ids), source, target, edges.weight, node_ids=node_ids, notes=notes)
     raw.encoding["columns"] = edges.columns
     if table is not None and id_column is not None:
         notes.append(f"node ids from column {table.names[id_column]!r}")
@@ -99,7 +101,7 @@ def _missing(table: Table, column: int, edges: Edges) -> int:
     distinct = table.columns[column].unique()
     if len(distinct) < len(table):  # it cannot hold ids
         return len(edges.keys)
-    return np.count_nonzero(ids.positions(edges.keys, ids.keys(pc.cast(distinct, pa.string()))) < 0)
+    return int((ids.positions(edges.keys, ids.keys(pc.cast(distinct, pa.string()))) < 0).sum())
 
 
 def _check_id_column(table: Table, column: int, edges: Edges, lacking: pa.Array, guessed: bool) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sparsegnn.data.limits import DataError
+from sparsegnn.data.limits import MAX_COLUMNS, DataError
 from sparsegnn.data.tables.names import plain
 from sparsegnn.data.tables.numbers import FAILED_FORMULA, NO_NUMBER, decimal_marks, proven_decimal
 
@@ -42,6 +42,8 @@ def find_layout(
     splits = {separator: _split(lines, separator) for separator in ("\t", ";", ",", "|", spaces)}
     separator = max(splits, key=lambda separator: _fit(splits[separator], separator))
     filled = splits[separator]
+    if any(len(row.cells) > MAX_COLUMNS for row in filled):
+        raise DataError(f"it has more than the limit of {MAX_COLUMNS:,} columns")
     if hashtags is None:
         first, second = (
             [row for row in filled if re.match(r"#\w", "".join(row.cells[i : i + 1]))] for i in (0, 1)
@@ -72,10 +74,14 @@ def find_layout(
             names = _commented_header(before[-1].cells, separator, width)
     for row in rows[:titles]:
         if len(row.cells) > 1 and all(map(decimal_marks, row.cells)):  # no title, but a short or long row
-            raise DataError(f"row {row.end} has {len(row.cells)} cells, but most rows have {width}")
+            raise uneven_row(row.end, len(row.cells), width)
     unsure = header is None and at is None and not numeric
     decimal = proven_decimal(cell for row in rows[titles:] for cell in row.cells)
     return Layout(separator, skip, width, names, comment, titles, unsure, decimal)
+
+
+def uneven_row(row: int, cells: int, width: int) -> DataError:
+    return DataError(f"row {row} has {cells} cell{'' if cells == 1 else 's'}, but most rows have {width}")
 
 
 def _split(lines: list[str], separator: str) -> list[Row]:

@@ -20,3 +20,8 @@ def names_an_id(name: str) -> bool:
     """Like "id", "user_id", "userId" or "index"; or blank, as pandas leaves the name of its index."""
     words = re.sub(r"(?<=[a-z])(?=I[dD]\b)", " ", name).casefold()
     return bool(re.search(r"(^|[\W_])(id|uuid|guid)(:\w*)?$|^(index|idx|unnamed: \d+|)$", words))
+
+
+def listed(names: list[str], limit: int = 8) -> str:
+    shown = ", ".join(name if name.isprintable() and name else repr(name) for name in names[:limit])
+    return shown + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

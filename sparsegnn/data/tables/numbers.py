@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -33,13 +34,21 @@ def proven_decimal(cells: Iterable[str]) -> str | None:
     return min(needed) if len(needed) == 1 else None
 
 
+def try_cast(cells: Any, kind: pa.DataType) -> Any:
+    """`cells` as `kind`, or None. Arrow words an error for every bad cell, so a few are tried first."""
+    try:
+        pc.cast(cells[:20], kind)
+        return pc.cast(cells, kind)
+    except pa.ArrowInvalid:
+        return None
+
+
 def parse(cells: pa.ChunkedArray, decimal: str) -> tuple[np.ndarray, np.ndarray]:
     """The value of each cell, NaN where it has none, and a mask of the cells that hold text instead."""
-    if decimal == "." or not pa.types.is_string(cells.type):
-        try:
-            return pc.cast(cells, pa.float64(), safe=False).to_numpy(), np.zeros(len(cells), bool)
-        except pa.ArrowInvalid:
-            pass
+    if not pa.types.is_string(cells.type):
+        return pc.cast(cells, pa.float64(), safe=False).to_numpy(), np.zeros(len(cells), bool)
+    if decimal == "." and (values := try_cast(pc.if_else(pc.equal(cells, ""), None, cells), pa.float64())):
+        return values.to_numpy(), np.zeros(len(cells), bool)
     distinct = cells.unique()
     text = pc.replace_substring(pc.utf8_lower(pc.utf8_normalize(distinct, "NFKC")), "\N{MINUS SIGN}", "-")
     text = pc.replace_substring_regex(text, r"^\((.*\d.?)\)$|^(.*\d)-$", r"-\1\2")

@@ -1,28 +1,23 @@
 """One table, text or Parquet, as Arrow columns that remember their row numbers."""
 
-import io
-import json
-import lzma
 import re
-import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 import pyarrow.parquet
 
 from sparsegnn.data.limits import MAX_DENSE_BYTES, DataError, check_dense_size, reading
 from sparsegnn.data.options import TableOptions
-from sparsegnn.data.tables.layout import BLANKS, COMMENT, Layout, find_layout
-from sparsegnn.data.tables.names import plain
+from sparsegnn.data.tables.layout import COMMENT, Layout, find_layout
+from sparsegnn.data.tables.names import listed, plain
 from sparsegnn.data.tables.numbers import FAILED_FORMULA, parse
+from sparsegnn.data.tables.text import batches, first_lines, open_bytes, starts_like
 
-MAX_LINE_BYTES = 1 << 22
-SAMPLE_LINES = 200
+SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # how .xlsx, .ods and .xls files start
 
 
 class Table:
@@ -34,11 +29,13 @@ class Table:
         self.path, self.decimal = path, options.decimal
         self.notes: list[str] = []
         self.layout = Layout("", 0, 0, None, COMMENT, 0, False, None)
-        self._left_out: list[np.ndarray] = []  # the row positions that each stage of reading skipped
+        self._rows: list[range | np.ndarray] = []  # the row numbers of each block
         with reading(path):
-            with _open(path) as file:
-                start = file.read(MAX_LINE_BYTES)
-            if start.startswith(b"PAR1"):
+            with open_bytes(path) as file:
+                start = file.read(4)
+            if start in SPREADSHEETS:
+                raise DataError("it is not a text or Parquet table; save a spreadsheet as CSV")
+            if start == b"PAR1":
                 self.names, self.columns = _read_parquet(path)
             else:
                 words = {
@@ -54,13 +51,15 @@ class Table:
     def use_first_row_as_header(self) -> None:
         self.names = [column[0].as_py() for column in self.columns]
         self.columns = [column[1:] for column in self.columns]
-        self._left_out.append(np.zeros(1, np.int64))
+        self._rows[0] = self._rows[0][1:]
 
     def row(self, index: int) -> int:
         """The row's number as a spreadsheet shows it."""
-        for skipped in reversed(self._left_out):
-            index += int(np.searchsorted(skipped - np.arange(len(skipped)), index, side="right"))
-        return self.layout.skip + int(index) + 1
+        for rows in self._rows:
+            if index < len(rows):
+                return int(rows[index])
+            index -= len(rows)
+        return int(index) + 1  # in a Parquet file
 
     def error(self, column: int, index: Any, problem: str, cell: str | None = None) -> DataError:
         cell = str(self.columns[column][int(index)].as_py()) if cell is None else cell
@@ -121,145 +120,30 @@ class Table:
         return (other, other_is_text) if likely == "," else (values, is_text)
 
     def _read_text(self, start: bytes, header: bool | None, known: set[str], hashtags: bool | None) -> None:
-        charset = json.detect_encoding(start).removesuffix("-sig")
-        sample = io.TextIOWrapper(io.BytesIO(start), charset.replace("utf-8", "utf-8-sig"), errors="replace")
-        lines = sample.readlines()[: None if len(start) < MAX_LINE_BYTES else -1][:SAMPLE_LINES]
-        if not lines and len(start) == MAX_LINE_BYTES:
-            raise DataError(f"its first line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
-        if start.startswith(b"PK\x03\x04") or "\0" in "".join(lines[:1]):
-            raise DataError("it is not a text or Parquet table; save a spreadsheet as CSV")
-        self.layout = layout = find_layout(lines, header, known, hashtags)
+        self.layout = layout = find_layout(first_lines(self.path, start), header, known, hashtags)
         self.names = layout.names or [str(position) for position in range(layout.width)]
-        if layout.titles:
-            self.notes.append(f"{self.path.name}: rows above the table, skipped: {layout.titles}")
-        batches, dropped, seen, size, comments = [], [np.empty(0, np.int64)], 0, 0, 0
-        for cells in self._batches(charset):
-            is_comment = _matches(cells[0], layout.comment) & ~_matches(cells[0], FAILED_FORMULA)
-            skip = is_comment | np.logical_and.reduce(
-                [pc.binary_length(cell).to_numpy() == 0 for cell in cells]
-            )
-            batches.append([cell.filter(~skip) for cell in cells] if skip.any() else cells)
-            dropped.append(seen + np.flatnonzero(skip))
-            seen, comments = seen + len(skip), comments + is_comment.sum()
-            if (size := size + sum(cell.nbytes for cell in cells)) > MAX_DENSE_BYTES:
+        chunks, comments, size = [], 0, 0
+        for cells, rows in batches(self.path, start, layout):
+            size += sum(cell.nbytes for cell in cells)
+            if size > MAX_DENSE_BYTES:
                 raise DataError(f"it holds more than the limit of {MAX_DENSE_BYTES >> 30} GiB of text")
-        self._left_out.append(np.concatenate(dropped))
-        self.columns = [pa.chunked_array(chunks) for chunks in zip(*batches, strict=True)]
-        if comments:
-            self.notes.append(f"{self.path.name}: comment lines among the rows, skipped: {comments:,}")
-
-    def _batches(self, charset: str) -> Iterator[list[pa.Array]]:
-        layout, uneven, skipped = self.layout, [], []
-
-        def on_uneven_row(row: Any) -> str:
-            if not row.text.strip(BLANKS + layout.separator) or re.match(COMMENT, row.text.lstrip()):
-                skipped.append(row.number - layout.skip - 1)
-                return "skip"
-            uneven.append(_uneven(row.number, row.actual_columns, layout.width))
-            return "error"
-
-        by_line = layout.separator == BLANKS  # Arrow knows no runs of separators, so it is given whole lines
-        names = [str(position) for position in range(1 if by_line else layout.width)]
-        read = pyarrow.csv.ReadOptions(
-            use_threads=False,
-            block_size=MAX_LINE_BYTES,
-            skip_rows=layout.skip,
-            column_names=names,
-            encoding=charset,
-        )
-        split = pyarrow.csv.ParseOptions(
-            delimiter="\x1f" if by_line else layout.separator,
-            newlines_in_values=not by_line,
-            quote_char=not by_line and '"',
-            ignore_empty_lines=False,
-            invalid_row_handler=on_uneven_row,
-        )
-        convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
-        first = layout.skip + 1
-        try:
-            with _open(self.path) as file:
-                for batch in pyarrow.csv.open_csv(file, read, split, convert):
-                    cells = [pc.utf8_trim_whitespace(column) for column in batch.columns]
-                    cells[-1] = _without_remarks(cells[-1])
-                    _check_quotes(cells[-1], layout, first)
-                    yield _split_at_blanks(cells[0], layout, first) if by_line else cells
-                    first += len(batch)
-        except pa.ArrowInvalid as error:
-            if uneven:
-                raise uneven[0] from error
-            if "UTF8" in str(error):
-                raise DataError(f"it is not UTF-8; save it as CSV UTF-8 ({error})") from error
-            if "straddl" in str(error):
-                raise DataError(
-                    f"a quote is never closed, or a row is over {MAX_LINE_BYTES >> 20} MiB"
-                ) from error
-            if not re.search("Empty CSV|Could not skip", str(error)):
-                raise
-        self._left_out.append(np.array(skipped, np.int64))
-
-
-def listed(names: list[str], limit: int = 8) -> str:
-    shown = ", ".join(name if name.isprintable() and name else repr(name) for name in names[:limit])
-    return shown + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
-
-
-def _open(path: Path) -> Any:
-    suffix = path.suffix.lower()
-    if suffix == ".zip":
-        with zipfile.ZipFile(path) as archive:
-            members = [name for name in archive.namelist() if not re.search(r"^__MACOSX/|/$", name)]
-            if len(members) != 1:
-                raise DataError(f"it must hold one table, but holds {listed(members) or 'nothing'}")
-            return archive.open(members[0])
-    if suffix == ".xz":
-        return lzma.open(path)
-    return pa.input_stream(path, compression={".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}.get(suffix))
-
-
-def _uneven(row: int, cells: int, width: int) -> DataError:
-    return DataError(f"row {row} has {cells} cell{'' if cells == 1 else 's'}, but most rows have {width}")
-
-
-def _holds(cells: pa.Array, characters: bytes) -> bool:
-    """A quick test on the raw bytes, which spares most batches a regular expression."""
-    content = cells.buffers()[2]
-    return content is not None and any(map(content.to_pybytes().__contains__, characters))
-
-
-def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
-    """`pattern` starts with one of the characters that open a comment."""
-    if not _holds(cells, b"#%`"):
-        return np.zeros(len(cells), bool)
-    return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
-
-
-def _without_remarks(cells: pa.Array) -> pa.Array:
-    """Cut "  # remark" from the ends of lines, but only after numbers: elsewhere it may be part of a text."""
-    return (
-        pc.replace_substring_regex(cells, r"^([\d\s.,eE+-]*\d)\s+#.*", r"\1")
-        if _holds(cells, b"#")
-        else cells
-    )
-
-
-def _check_quotes(last: pa.Array, layout: Layout, first: int) -> None:
-    """An unclosed quote in the last column takes in all later rows, and Arrow does not object."""
-    if layout.width > 1 and _holds(last, b"\n\r"):
-        cell = rf"[^\r\n{layout.separator}]*"
-        row = rf"[\r\n]({cell}[{layout.separator}]){{{min(layout.width - 1, 999)}}}[^\r\n]*$"
-        if pc.match_substring_regex(last[-1:], row)[0].as_py():
-            raise DataError(f"a quote in row {first + len(last) - 1} is never closed")
-
-
-def _split_at_blanks(lines: pa.Array, layout: Layout, first: int) -> list[pa.Array]:
-    words = pc.ascii_split_whitespace(lines)
-    counts = pc.list_value_length(words).to_numpy()
-    if (uneven := counts != layout.width).any():
-        wrong = uneven & ~_matches(lines, COMMENT) & (pc.binary_length(lines).to_numpy() > 0)
-        if wrong.any():
-            raise _uneven(first + wrong.argmax(), counts[wrong.argmax()], layout.width)
-        words = pc.if_else(uneven, pa.scalar([""] * layout.width, words.type), words)
-    return [pc.list_element(words, position) for position in range(layout.width)]
+            is_comment = starts_like(cells[0], layout.comment) & ~starts_like(cells[0], FAILED_FORMULA)
+            keep = ~is_comment & np.any([pc.binary_length(cell).to_numpy() for cell in cells], axis=0)
+            if not keep.all():
+                cells, rows, comments = (
+                    [cell.filter(keep) for cell in cells],
+                    rows[keep],
+                    comments + is_comment.sum(),
+                )
+            if len(rows):
+                chunks.append(cells)
+                self._rows.append(range(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else rows)
+        self.columns = [pa.chunked_array(column) for column in zip(*chunks, strict=True)]
+        for what, count in {
+            "rows above the table": layout.titles,
+            "comment lines among the rows": comments,
+        }.items():
+            self.notes += [f"{self.path.name}: {what}, skipped: {count:,}"] * bool(count)
 
 
 def _read_parquet(path: Path) -> tuple[list[str], list[pa.ChunkedArray]]:
