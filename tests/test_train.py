@@ -148,6 +148,11 @@ def test_auto_picks_on_validation_and_finds_that_the_edges_are_noise():
     assert result.test > 0.9 > fit(data, "gcn", epochs=25).test
 
 
+def test_auto_leaves_out_the_recipes_that_a_flag_does_not_suit():
+    trials = fit(communities(), "auto", epochs=1, hidden=6, learn_edges=True).trials
+    assert {trial.recipe.model for trial in trials} == {"sage", "gcn", "appnp"}
+
+
 def test_auto_counts_its_budget_and_the_clock_is_a_backstop(monkeypatch):
     monkeypatch.setattr(costs, "epoch_seconds", lambda *_: 1000.0)
     assert len(fit(communities(), "auto", epochs=5, time_budget=20_000).trials) == 2

@@ -55,7 +55,7 @@ def test_a_gpu_run_resumes_and_predicts_on_the_cpu(tmp_path, monkeypatch, option
         if epochs > 6:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(job, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(job, "CHECKPOINT_SPACING", 0)
     monkeypatch.setattr(plots, "save", lambda *_: None)
     data, options = communities(), options | {"epochs": 15, "device": "cuda"}
     with pytest.raises(Interrupted):

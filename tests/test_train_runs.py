@@ -131,7 +131,7 @@ def test_a_damaged_run_is_refused(tmp_path, name, change, message):
     "options", [{"model": "gat"}, {"model": "auto"}, {"batch_size": 40, "learn_edges": True}]
 )
 def test_resuming_gives_the_bits_of_an_unbroken_job(tmp_path, monkeypatch, options):
-    monkeypatch.setattr(job, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(job, "CHECKPOINT_SPACING", 0)
     data, options, seen = communities(), options | {"runs": 2, "epochs": 4}, []
     unbroken = fit(data, progress=lambda *_: seen.append(1), **options)
     for calls in 6, len(seen) // 3 - 2:

@@ -1,11 +1,14 @@
 """From a device's name to a device that works."""
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 
+from sparsegnn.data import Dataset
 from sparsegnn.train.recipes import TrainError
 
 
@@ -25,6 +28,12 @@ def usable(name: str | torch.device) -> torch.device:
     if device.index >= (count := torch.accelerator.device_count()):
         raise TrainError(f"there is no {device}: torch finds {count}, numbered from 0")
     return device
+
+
+def on_host(dataset: Dataset) -> Dataset:
+    """A `Data` may come from a GPU. Splits, sampling and reports work on the CPU."""
+    splits = None if dataset.splits is None else dataset.splits.cpu()
+    return replace(dataset, data=copy.copy(dataset.data).cpu(), splits=splits)
 
 
 @contextmanager

@@ -46,7 +46,7 @@ class Scaling(torch.nn.Module):
 
     def fit(self, x: Tensor, normalize_rows: bool) -> "Scaling":
         """Counts, such as bags of words, stay sparse. Other columns that leave [-1, 1] are standardised."""
-        sample = sample_rows(x).cpu()
+        sample = sample_rows(x)
         low, high = sample.aminmax(dim=0)
         if is_sparse(sample) and low.min() >= 0:
             self.by_row.fill_(normalize_rows)

@@ -11,7 +11,7 @@ from torch_geometric.data import Data
 
 from sparsegnn.data import Dataset, read
 from sparsegnn.train import checkpoint, folder, ranks, reports, saving
-from sparsegnn.train.devices import working_on
+from sparsegnn.train.devices import on_host, working_on
 from sparsegnn.train.job import Job, Progress
 from sparsegnn.train.results import Interrupted, Result
 from sparsegnn.train.settings import Settings
@@ -56,7 +56,7 @@ def fit(
         TrainError, DataError: The job cannot be done as asked.
         Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that carries the best result so far.
     """
-    dataset = data if isinstance(data, Dataset) else read(data)
+    dataset = on_host(data if isinstance(data, Dataset) else read(data))
     settings = Settings(
         model=model or default_model(dataset),
         runs=runs,

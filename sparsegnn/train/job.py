@@ -22,7 +22,7 @@ from sparsegnn.train.trainer import Trainer
 
 Progress = Callable[[Trial, float], None]  # a trial, and how many of its epochs are done
 
-CHECKPOINT_SECONDS = 2.0  # a full-batch epoch can take less time than writing a checkpoint
+CHECKPOINT_SPACING = 50  # times what one takes to write, which can be longer than a full-batch epoch
 COUNTED_SHARE = 0.6  # of the time budget; the rest is slack, so that the clock seldom decides anything
 FEWEST_EPOCHS = 100  # that make another recipe worth starting
 
@@ -40,7 +40,7 @@ class Job:
         progress: Progress | None,
     ) -> None:
         self.dataset, self.settings, self.device, self.state = dataset, settings, device, state
-        self.save, self.progress, self.saved_at = save, progress, -float("inf")
+        self.save, self.progress, self.due = save, progress, -float("inf")
         self.logits: torch.Tensor | None = None  # of the kept weights, unless those came from a checkpoint
         self.metric = _metric(dataset, [self._split(run) for run in range(settings.runs)])
         self.sizes = costs.Sizes.of(dataset.data, len(dataset.class_names))
@@ -140,12 +140,12 @@ class Job:
                     if not trial.stop:
                         self._checkpoint(trainer)
                         progress(trial, trainer.epochs)
+            self._finish(trial, trainer)
         except KeyboardInterrupt:
             trial.stop = "interrupted"
             if trial.run == 0:  # later, a half-trained run would only drag the mean down
                 self._finish(trial, trainer)
             raise
-        self._finish(trial, trainer)
         progress(trial, trainer.epochs)
 
     def _finish(self, trial: Trial, trainer: Trainer) -> None:
@@ -159,14 +159,12 @@ class Job:
         trial.test = score
 
     def _checkpoint(self, trainer: Trainer) -> None:
-        every_epoch = self.settings.batch_size or trainer.ranks > 1
-        if self.save is not None and (every_epoch or time.monotonic() - self.saved_at >= CHECKPOINT_SECONDS):
-            self.state.current, self.state.adam = (
-                dict(trainer.parameters),
-                trainer.optimizer.state_dict()["state"],
-            )
+        start, every_epoch = time.monotonic(), self.settings.batch_size or trainer.ranks > 1
+        if self.save is not None and (every_epoch or start >= self.due):
+            self.state.current = dict(trainer.parameters)
+            self.state.adam = trainer.optimizer.state_dict()["state"]
             self.save(self.state)
-            self.saved_at = time.monotonic()
+            self.due = start + CHECKPOINT_SPACING * (time.monotonic() - start)
 
     def _split(self, run: int) -> Split:
         return self.dataset.split(run, self.settings.seed)
@@ -185,12 +183,10 @@ class Job:
         )
 
     def _majority(self, split: Split) -> float:
+        if self.metric == "roc_auc":
+            return 0.5
         y = self.dataset.data.y
-        return (
-            0.5
-            if self.metric == "roc_auc"
-            else float((y[split.test] == y[split.train].bincount().argmax()).double().mean())
-        )
+        return float((y[split.test] == y[split.train].bincount().argmax()).double().mean())
 
 
 def _metric(dataset: Dataset, splits: list[Split]) -> str:

@@ -56,11 +56,11 @@ def curves(result: Result) -> Figure:
 
 def confusion(result: Result) -> Figure:
     shown, names = _shown_classes(result)
-    test, size = result.split.test.cpu(), len(names)
+    test, size = result.split.test, len(names)
     counts = np.zeros((size, size), int)
     np.add.at(
         counts,
-        (shown[result.dataset.data.y.cpu()[test].numpy()], shown[result.logits[test].argmax(1).numpy()]),
+        (shown[result.dataset.data.y[test].numpy()], shown[result.logits[test].argmax(1).numpy()]),
         1,
     )
     share = counts / counts.sum(1, keepdims=True).clip(min=1)
@@ -92,7 +92,7 @@ def confusion(result: Result) -> Figure:
 def embedding(result: Result, nodes: Tensor, points: Tensor) -> Figure:
     shown, names = _shown_classes(result)
     palette = matplotlib.colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])
-    labels = result.dataset.data.y.cpu()[nodes].numpy()
+    labels = result.dataset.data.y[nodes].numpy()
     known, (across, up) = labels >= 0, points.numpy().T
     colours = palette[shown[np.where(known, labels, result.logits[nodes].argmax(1).numpy())]]
     figure = Figure((8.5, 6), layout="constrained")
@@ -115,7 +115,7 @@ def embedding(result: Result, nodes: Tensor, points: Tensor) -> Figure:
 
 def _shown_classes(result: Result) -> tuple[np.ndarray, list[str]]:
     """For each class its place among those shown, and their names."""
-    names, y = [_short(name) for name in result.dataset.class_names], result.dataset.data.y.cpu().numpy()
+    names, y = [_short(name) for name in result.dataset.class_names], result.dataset.data.y.numpy()
     if len(names) <= MOST_CLASSES:
         return np.arange(len(names)), names
     common = np.argsort(-np.bincount(y[y >= 0], minlength=len(names)), kind="stable")[: MOST_CLASSES - 1]

@@ -12,7 +12,7 @@ from torch_geometric.data import Data
 from sparsegnn.data import Dataset, TableOptions, read
 from sparsegnn.nn import TrainableAdjacency
 from sparsegnn.train import costs, saving
-from sparsegnn.train.devices import working_on
+from sparsegnn.train.devices import on_host, working_on
 from sparsegnn.train.features import Scaling
 from sparsegnn.train.inference import infer
 from sparsegnn.train.predictions import prediction_table
@@ -60,7 +60,7 @@ def predict(
             notes.append(f"nodes that were not in the training graph: {new:,}")
     if saved.learned is not None:
         model.network.adjacency = _carried_over(
-            *saved.learned, model.trainable(graph).cpu(), graph.places, len(saved.parts)
+            *saved.learned, model.trainable(graph), graph.places, len(saved.parts)
         )
     with working_on(device) as device:
         sizes = costs.Sizes.of(graph, len(saved.description["classes"]))
@@ -82,7 +82,7 @@ def _dataset(
             raise TrainError("this run was trained on a graph in memory, so name the graph to label")
         given = {name: value for name, value in vars(options).items() if value != getattr(TableOptions, name)}
         data, options = origin["source"], TableOptions(**origin["options"] | given)
-    return read(data, options, saved.description["encoding"])
+    return on_host(read(data, options, saved.description["encoding"]))
 
 
 @torch.no_grad()

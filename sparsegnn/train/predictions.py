@@ -21,7 +21,7 @@ def parts_of(split: Split) -> Tensor:
     """[N] int8: each node's index in `PARTS`, or -1."""
     parts = torch.full(split.train.shape, -1, dtype=torch.int8)
     for number, mask in enumerate(split[:3]):
-        parts[mask.cpu()] = number
+        parts[mask] = number
     return parts
 
 
@@ -34,7 +34,7 @@ def prediction_table(
         "id": dataset.node_ids,
         "prediction": pd.Categorical.from_codes(predicted.numpy(), classes),
         "confidence": confidence.double().numpy().round(4),
-        "label": pd.Categorical.from_codes(dataset.data.y.cpu().numpy(), dataset.class_names),
+        "label": pd.Categorical.from_codes(dataset.data.y.numpy(), dataset.class_names),
     }
     if parts is not None:
         table["split"] = pd.Categorical.from_codes(parts.numpy(), PARTS)

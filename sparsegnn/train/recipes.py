@@ -1,6 +1,7 @@
 """Recipes: a model and how to train it, as plain data. Nothing here imports torch."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
@@ -40,7 +41,7 @@ class Recipe:
                 raise TrainError(f"{name} must be at least {low}{limit}, not {value}")
         if self.select not in ("loss", "score"):
             raise TrainError(f"select must be 'loss' or 'score', not {self.select!r}")
-        if self.hidden % self.heads:
+        if self.model in ATTENTION and self.hidden % self.heads:
             raise TrainError(f"hidden ({self.hidden}) must be a multiple of heads ({self.heads})")
         if self.residual and self.model not in STACKED:
             raise TrainError(f"residual applies to {', '.join(STACKED)}, not to {self.model}")
@@ -76,7 +77,7 @@ RECIPES = {
     "gatv2": replace(_GAT, model="gatv2"),
     "transformer": replace(_GAT, model="transformer"),
     "sgc": Recipe(model="sgc", dropout=0.0, lr=0.2, weight_decay=1.3e-5, epochs=100),
-    "appnp": Recipe(model="appnp", hidden=64, layers=10, edge_dropout=0.5, epochs=1000, patience=100),
+    "appnp": Recipe(model="appnp", hidden=64, layers=10),
     "agnn": Recipe(model="agnn", epochs=400),
     "gcnii": Recipe(
         model="gcnii", hidden=64, layers=64, dropout=0.6, deep_decay=0.01, epochs=1500, patience=100
@@ -84,13 +85,14 @@ RECIPES = {
     "mlp": Recipe(model="mlp", hidden=64),
 }
 
-# Where the papers give a citation graph settings of its own.
+# Where a citation graph has settings of its own, from the papers unless noted.
 _PUBMED_GAT = {"output_heads": 8, "lr": 0.01, "weight_decay": 1e-3}
-PUBLISHED: dict[tuple[str, str], dict[str, Any]] = {
+PER_DATASET: dict[tuple[str, str], dict[str, Any]] = {
     ("gat", "pubmed"): _PUBMED_GAT,
     ("gatv2", "pubmed"): _PUBMED_GAT,
     ("sgc", "citeseer"): {"weight_decay": 2.4e-5},
     ("sgc", "pubmed"): {"weight_decay": 7.4e-5},
+    ("appnp", "cora"): {"dropout": 0.8, "epochs": 1000, "patience": 100},  # ours, chosen on validation
     ("agnn", "citeseer"): {"layers": 4},
     ("agnn", "pubmed"): {"layers": 4},
     ("gcnii", "citeseer"): {"layers": 32, "hidden": 256, "theta": 0.6, "dropout": 0.7},
@@ -104,7 +106,7 @@ AUTO = (
     replace(_DEEP, model="sage", layers=3),
     _WIDE,
     replace(_DEEP, model="gcn", layers=4),
-    replace(RECIPES["appnp"], edge_dropout=0.0, epochs=300, patience=50),
+    replace(RECIPES["appnp"], epochs=300, patience=50),
     replace(_DEEP, model="sage", layers=8),
     replace(_DEEP, model="sage", layers=4, dropout=0.5, weight_decay=5e-4, lr=0.003),
     replace(_DEEP, model="gat", layers=3, heads=4),
@@ -119,13 +121,11 @@ def candidates(model: str, dataset: str = "", **overrides: Any) -> list[Recipe]:
         raise TrainError(f"unknown option {unknown[0]!r}; a recipe has {', '.join(known)}")
     given = {name: value for name, value in overrides.items() if value is not None}
     if model == "auto":
-        usable = [
-            recipe
-            for recipe in AUTO
-            if not (given.get("learn_edges") and recipe.model == "mlp")
-            and not (given.get("residual") and recipe.model not in STACKED)
-        ]
-        return list(dict.fromkeys(replace(recipe, **given) for recipe in usable))
+        usable = []
+        for recipe in AUTO:
+            with suppress(TrainError):  # the overrides may not suit every recipe
+                usable.append(replace(recipe, **given))
+        return list(dict.fromkeys(usable)) or [replace(AUTO[0], **given)]  # which raises the reason
     if model not in RECIPES:
         raise TrainError(f"unknown model {model!r}; choose from auto, {', '.join(RECIPES)}")
-    return [replace(RECIPES[model], **PUBLISHED.get((model, dataset.lower()), {}) | given)]
+    return [replace(RECIPES[model], **PER_DATASET.get((model, dataset.lower()), {}) | given)]

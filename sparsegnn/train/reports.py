@@ -23,7 +23,7 @@ def write(result: Result, path: Path, device: torch.device) -> None:
     history = pd.DataFrame(result.history, index=pd.RangeIndex(1, len(result.history) + 1, name="epoch"))
     write_table(history.round(6).reset_index(), path / folder.HISTORY)
     if (learned := result.model.network.adjacency) is not None:
-        source, target = dataset.node_ids[data.edge_index.cpu().numpy()]
+        source, target = dataset.node_ids[data.edge_index.numpy()]
         weight = (learned.edge_weight * result.model.edge_unit).detach().cpu().numpy()
         write_table(pd.DataFrame({"source": source, "target": target, "weight": weight}), path / folder.EDGES)
 

@@ -32,7 +32,7 @@ class SampledGraph:
     def __init__(
         self, model: NodeClassifier, data: Data, device: torch.device, fanout: Sequence[int] = ()
     ) -> None:
-        self.model, self.data, self.device = model, data.cpu() if data.is_cuda else data, device
+        self.model, self.data, self.device = model, data, device
         self.x = model.raw_features(self.data)
         bare = Data(edge_index=self.data.edge_index, num_nodes=data.num_nodes)
         self.sample = NeighborLoader(bare, list(fanout[: model.recipe.hops]))

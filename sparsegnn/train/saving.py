@@ -43,7 +43,7 @@ def fingerprint(dataset: Dataset) -> str:
     x = None if data.x is None else sample_rows(data.x)
     for tensor in (data.edge_index, data.edge_weight, data.y, x, dataset.splits):
         if tensor is not None:
-            digest.update(tensor.cpu().contiguous().numpy().reshape(-1).data)
+            digest.update(tensor.contiguous().numpy().reshape(-1).data)
     return digest.hexdigest()
 
 
