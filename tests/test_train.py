@@ -100,6 +100,8 @@ def test_auto_keeps_to_the_models_that_take_negative_weights():
     assert {trial.recipe.model for trial in fit(data, "auto", epochs=2).trials} == {"sage", "mlp"}
     with pytest.raises(TrainError, match="from {} to {} weighs -2".format(*data.edge_index[:, 5])):
         fit(data, "gat")
+    with pytest.raises(TrainError, match="weighs 0, but --learn-edges"):
+        fit(data.update({"edge_weight": data.edge_weight.relu()}), learn_edges=True)
 
 
 def test_the_units_of_features_and_weights_do_not_matter():

@@ -44,7 +44,8 @@ def predict(
 
     printer = Printer(stderr=out is None)
     table = train.predict(run, data, o.table_options(context.params), device=device)
-    printer.notes(table.attrs["notes"])
+    for note in table.attrs["notes"]:
+        printer.line("Note", note)
     write_table(table, out)
     if out is not None:
         printer.line("Saved", f"{out}: predictions for {len(table):,} nodes")

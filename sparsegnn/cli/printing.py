@@ -39,10 +39,7 @@ class Printer:
             "Graph",
             "{data}: {nodes:,} nodes, {edges:,} directed edges, ".format(**sizes) + f"{features}, {classes}",
         )
-        self.notes(sizes["notes"])
-
-    def notes(self, notes: list[str]) -> None:
-        for note in notes:
+        for note in sizes["notes"]:
             self.line("", note)
 
     def result(self, result: "Result") -> None:
@@ -103,9 +100,7 @@ class Progress:
             return
         status = f"epoch {epochs:.{0 if epochs == int(epochs) else 2}f}/{trial.recipe.epochs}"
         if trial.history:
-            status += (
-                f", loss {trial.history[-1].train_loss:.3f}, validation {trial.history[-1].val_score:.3f}"
-            )
+            status += f", loss {trial.history[-1].train_loss:.3f}, val {trial.history[-1].val_score:.3f}"
         if not self.live.is_started:
             self.printer.line(title, f"{name}: {status}")
             return

@@ -83,8 +83,7 @@ def train(
         "time_budget": time_budget,
     }
     Settings(model=model or "auto", overrides=recipe, **job)
-    if is_first_rank():
-        folder.prepare(out, overwrite, resume)
+    resumes = is_first_rank() and folder.prepare(out, overwrite, resume)
     o.require_source(data)
 
     from sparsegnn.data import read
@@ -99,6 +98,11 @@ def train(
         "",
         "{:,} training, {:,} validation and {:,} test nodes".format(*(int(mask.sum()) for mask in split[:3])),
     )
+    if resume:
+        printer.line(
+            "Resuming",
+            f"from the checkpoint in {out}" if resumes else "from the start: there is no checkpoint",
+        )
     try:
         with Progress(runs) as progress:
             result = fit(

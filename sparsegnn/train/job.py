@@ -203,18 +203,17 @@ def _metric(dataset: Dataset, splits: list[Split]) -> str:
 
 
 def _for_weights(recipes: list[Recipe], dataset: Dataset) -> list[Recipe]:
-    """Degrees and attention need weights of at least 0. A mean of messages takes any."""
+    """Learned weights start above 0, and degrees and attention need at least 0. A mean takes any weight."""
     weight = dataset.data.edge_weight
-    if weight is None or not (weight < 0).any():
+    if weight is None or (weight > 0).all():
         return recipes
-    if signed := [recipe for recipe in recipes if recipe.model in ("sage", "mlp") and not recipe.learn_edges]:
-        return signed
     edge = int(weight.argmin())
+    usable = [recipe for recipe in recipes if weight[edge] == 0 or recipe.model in ("sage", "mlp")]
+    if usable and not usable[0].learn_edges:
+        return usable
     source, target = dataset.node_ids[dataset.data.edge_index[:, edge].tolist()]
-    raise TrainError(
-        f"the edge from {source} to {target} weighs {weight[edge]:g}; "
-        "for negative weights use --model sage or auto, without --learn-edges"
-    )
+    reason = "--learn-edges needs weights above 0" if usable else "only sage takes negative weights"
+    raise TrainError(f"the edge from {source} to {target} weighs {weight[edge]:g}, but {reason}")
 
 
 def _copy(trainer: Trainer) -> Weights:
