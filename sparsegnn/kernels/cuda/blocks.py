@@ -52,7 +52,7 @@ def fetch(at, live, T: tl.constexpr):
     shared memory to match it. Written as an instruction, it runs in the threads that use the result.
     """
     dtype: tl.constexpr = at.dtype.element_ty
-    if _HAS_PTX and T.ptx and T.width > 1 and dtype.primitive_bitwidth == 32:
+    if _HAS_PTX and T.width > 1 and dtype.primitive_bitwidth == 32:
         operands = at.to(tl.int64), live.to(tl.int32)
         found = tl.inline_asm_elementwise(_MASKED_LOAD, "=r,l,r", operands, tl.int32, True, 1)
         found = found.to(dtype, bitcast=True)

@@ -14,7 +14,6 @@ WIDEST_HEAD = 1024  # that a program can hold whole
 _ROW_BLOCK = 256  # numbers of one row in a program, unless it must hold a wider head
 
 # Warps, entries loaded at once by a lane, and 16-byte vectors of a row per thread.
-PTX = True
 SETTINGS = {
     "product": (4, 4, 1),
     "entries": (4, 1, 2),
@@ -43,7 +42,6 @@ class Tile:
     across: int
     count: int
     warps: int
-    ptx: bool
 
 
 @cache
@@ -60,9 +58,7 @@ def tile_for(kind: str, heads: int, width: int, itemsize: int, whole: bool = Fal
     lanes = min(max(32 * warps * vector * vectors // (head_block * widest), 1), MAX_LANES)
     across = 1 if kind == "entries" else triton.cdiv(width, width_block)
     count = across * triton.cdiv(heads, head_block)
-    return Tile(
-        heads, width, keys, steps, lanes, head_block, width_block, key_block, across, count, warps, PTX
-    )
+    return Tile(heads, width, keys, steps, lanes, head_block, width_block, key_block, across, count, warps)
 
 
 def launch(kernel: Any, tile: Tile, items: int, first: Tensor, *args: Any) -> None:
