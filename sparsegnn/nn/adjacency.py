@@ -55,50 +55,54 @@ class Adjacency:
 
     # Self-loops
 
-    def without_loops(self, per_entry: bool = False) -> "Adjacency":
-        """Drop self-loops. Set `per_entry` if per-entry tensors will be made for the result."""
+    def without_loops(self, exact: bool = False) -> "Adjacency":
+        """Drop self-loops. Set `exact` if the result's entries will be counted or given tensors of their own.
+
+        Otherwise a loop may stay behind at weight 0. A compiled program then needs no data-dependent size.
+        """
         structure = self.structure
         if not structure.may_have_loops:
             return self
-        per_entry = per_entry or self.reduce != "sum" or transformed()
-        if not per_entry and self.values is None and self.mask is None and self.features is None:
-            return self.but(structure=structure.without_loops())
-        return self._keeping(structure.derived("off diagonal", structure.off_diagonal))
-
-    def _keeping(self, kept: Tensor) -> "Adjacency":
+        if not (exact or self.reduce != "sum" or self.mask is not None or self.features is not None):
+            if self.values is not None:
+                loops = structure.derived("on diagonal", lambda: structure.row == structure.col)
+                return self.but(values=self.values.masked_fill(loops, 0))
+            if not transformed():
+                return self.but(structure=structure.without_loops())
+        kept = structure.derived("off diagonal", structure.off_diagonal)
         values, mask, features = (
             None if x is None else x.index_select(0, kept) for x in (self.values, self.mask, self.features)
         )
         return self.but(
-            structure=self.structure.without_loops(kept.shape[0]), values=values, mask=mask, features=features
+            structure=structure.without_loops(kept.shape[0]), values=values, mask=mask, features=features
         )
 
-    def plus_loops(self, fill: float = 1.0) -> "Adjacency":
-        """Append a self-loop of weight `fill` for every node, beside any that it has."""
-        structure, values, mask = self.structure, self.values, self.mask
+    def plus_loops(self, weights: Tensor | None = None, mask: Tensor | None = None) -> "Adjacency":
+        """Append a self-loop for every node, beside any that it has. `weights` and `mask` default to ones."""
+        structure, values = self.structure, self.values
         nodes = smaller(*structure.shape)
-        if values is not None or fill != 1:
-            values = torch.cat([self.weights(), self.full(nodes, fill)])
-        if mask is not None:
-            mask = torch.cat([mask, self.full(nodes, 1)])
+        if values is not None:
+            values = torch.cat([values, self.full(nodes, 1) if weights is None else weights])
+        if self.mask is not None:
+            mask = torch.cat([self.mask, self.full(nodes, 1) if mask is None else mask])
         return self.but(structure=structure.with_loops(), values=values, mask=mask)
 
-    def with_loops(self, fill: float = 1.0, per_entry: bool = False) -> "Adjacency":
+    def with_loops(self, fill: float = 1.0, exact: bool = False) -> "Adjacency":
         """One self-loop per node, after the other entries. A node's last own loop keeps its weight."""
-        structure, weighted = self.structure, self.values is not None or fill != 1
-        if not structure.may_have_loops or not (weighted or self.mask is not None):
-            return self.without_loops(per_entry).plus_loops(fill)
-        kept = structure.derived("off diagonal", structure.off_diagonal)
-        # Where each new entry comes from, counted from 1; 0 stands for a new loop.
-        source = structure.derived("loop sources", lambda: torch.cat([kept, _last_loops(structure)]) + 1)
-        looped = self.but(values=None, mask=None)._keeping(kept).plus_loops()
-        if weighted:
-            looped.values = torch.cat([self.full(1, fill), self.weights()]).index_select(0, source)
+        matrix = self if fill == 1 else self.but(values=self.weights())
+        weights, mask = None if matrix.values is None else self._of_loops(matrix.values, fill), None
         if self.mask is not None:  # PyG masks self-loops only in a graph that has them all
-            on_diagonal = structure.row == structure.col
-            mask = self.mask.masked_fill(on_diagonal & (on_diagonal.sum() != min(structure.shape)), 1)
-            looped.mask = torch.cat([self.full(1, 1), mask]).index_select(0, source)
-        return looped
+            complete = (self.structure.row == self.structure.col).sum() == min(self.structure.shape)
+            mask = torch.where(complete, self._of_loops(self.mask, 1), 1)
+        return matrix.without_loops(exact).plus_loops(weights, mask)
+
+    def _of_loops(self, per_entry: Tensor, fill: float) -> Tensor:
+        """For each node, the number that its last self-loop has, or `fill`."""
+        structure = self.structure
+        if not structure.may_have_loops:
+            return self.full(smaller(*structure.shape), fill)
+        last = structure.derived("last loops", lambda: _last_loops(structure) + 1)
+        return torch.cat([self.full(1, fill), per_entry]).index_select(0, last)
 
     # Weights
 
@@ -148,9 +152,9 @@ class Adjacency:
             absent = degree == 0
         return degree.masked_fill(absent, 1).pow(exponent).masked_fill(absent, 0)
 
-    def normalized(self, loops: bool, fill: float = 1.0, per_entry: bool = False) -> "Adjacency":
+    def normalized(self, loops: bool, fill: float = 1.0, exact: bool = False) -> "Adjacency":
         """D^-1/2 (A + fill * I) D^-1/2, or without `loops` D^-1/2 A D^-1/2, for the degrees D of the targets."""
-        matrix = self.with_loops(fill, per_entry) if loops else self
+        matrix = self.with_loops(fill, exact) if loops else self
         scale = matrix.degree_power(-0.5)
         return matrix.scaled(scale, scale)
 

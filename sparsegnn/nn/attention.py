@@ -110,7 +110,7 @@ class AttentionLayer(Layer):
         adjacency.features = features
         if not loops:
             return adjacency
-        looped = adjacency.with_loops(per_entry=not can_fuse(adjacency, return_weights))
+        looped = adjacency.with_loops(exact=not can_fuse(adjacency, return_weights))
         if looped.features is not None:
             looped.features = torch.cat([looped.features, self._loop_features(looped, looped.features)])
         return looped

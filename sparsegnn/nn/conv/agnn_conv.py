@@ -19,7 +19,7 @@ class AGNNConv(AttentionLayer, torch_geometric.nn.AGNNConv):
             return self.divert(x, edge_index)
         adjacency = self.adjacency(edge_index, x).but(features=None)
         if self.add_self_loops:
-            adjacency = adjacency.with_loops(per_entry=not can_fuse(adjacency))
+            adjacency = adjacency.with_loops(exact=not can_fuse(adjacency))
         pattern, v = Pattern.wrap(adjacency.structure), dense(x)[:, None]
         k = torch.nn.functional.normalize(v, dim=-1)
         if can_fuse(adjacency):

@@ -14,7 +14,7 @@ class APPNP(Layer, torch_geometric.nn.APPNP):
             return self.via_pyg(x, edge_index, edge_weight=edge_weight)
         adjacency, drops = self.adjacency(edge_index, x, edge_weight), self.training and self.dropout > 0
         if self.normalize:
-            adjacency = adjacency.normalized(self.add_self_loops, per_entry=drops)
+            adjacency = adjacency.normalized(self.add_self_loops, exact=drops)
         out = dense(x)
         adjacency, teleport = adjacency.times(1 - self.alpha), self.alpha * out
         for _ in range(self.K):

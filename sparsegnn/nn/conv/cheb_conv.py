@@ -43,7 +43,7 @@ class ChebConv(Layer, torch_geometric.nn.ChebConv):
         self, adjacency: Adjacency, batch: Tensor | None, lambda_max: Tensor | float | None
     ) -> Adjacency:
         """2 L / lambda_max - I. Degrees are those of edge_index[0], whatever the flow."""
-        adjacency = adjacency.without_loops(per_entry=True)
+        adjacency = adjacency.without_loops(exact=True)
         structure = adjacency.structure if self.flow == "target_to_source" else adjacency.structure.T
         outgoing, nodes = adjacency.but(structure=structure), structure.shape[0]
 

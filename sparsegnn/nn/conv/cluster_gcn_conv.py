@@ -20,7 +20,7 @@ class ClusterGCNConv(Layer, torch_geometric.nn.ClusterGCNConv):
             return self.via_pyg(x, edge_index)
         adjacency = self.adjacency(edge_index, x)
         if self.add_self_loops:
-            adjacency = adjacency.with_loops(per_entry=self.diag_lambda != 0)
+            adjacency = adjacency.with_loops(exact=self.diag_lambda != 0 or adjacency.values is not None)
         structure = adjacency.structure
         if self.diag_lambda != 0:
             boost = 1 + self.diag_lambda * (structure.row == structure.col).to(adjacency.dtype)
