@@ -12,6 +12,7 @@ from sparsegnn.data import NeighborLoader
 from sparsegnn.nn.linear import Features
 from sparsegnn.pattern import Pattern
 from sparsegnn.sparse import SparseMatrix
+from sparsegnn.train.batch_weights import BatchWeights
 from sparsegnn.train.classifier import NodeClassifier
 from sparsegnn.train.features import Scaling, finite_rows
 from sparsegnn.train.network import Block, Hop
@@ -54,7 +55,7 @@ class SampledGraph:
     def infer(self, nodes: Tensor, embed: bool = False) -> Tensor:
         """The logits of `nodes`, or with `embed` their embeddings, from all their neighbours.
 
-        Each layer is finished for every node before the next begins, so the work is that of one whole pass.
+        Each layer is finished for every node before the next begins, so each edge is read once per layer.
         """
         network, weights = self.model.network, self.fixed or self._weights()
         everyone = torch.arange(self.data.num_nodes)
@@ -62,19 +63,16 @@ class SampledGraph:
         if embed and len(stages) > 1:
             stages.pop()
         rows: Rows = self._inputs
-        initial, width = (
-            rows,
-            self.x.shape[1] if isinstance(self.model.inputs, Scaling) else self.model.recipe.hidden,
-        )
+        initial = rows
+        width = self.x.shape[1] if isinstance(self.model.inputs, Scaling) else self.model.recipe.hidden
         for place, stage in enumerate(stages):
             wanted = everyone if any(isinstance(later, Block) for later in stages[place + 1 :]) else nodes
             table = None
             for seeds in self._pieces(wanted, width, isinstance(stage, Block)):
-                out = (
-                    self._block(stage, seeds, rows, initial, weights)
-                    if isinstance(stage, Block)
-                    else stage(rows(seeds))
-                )
+                if isinstance(stage, Block):
+                    out = self._block(stage, seeds, rows, initial, weights)
+                else:
+                    out = stage(rows(seeds))
                 if table is None:
                     table = torch.empty(len(everyone), out.shape[1])  # rows never written cost no memory
                 table.index_copy_(0, seeds, out.cpu())
@@ -97,60 +95,21 @@ class SampledGraph:
         piece = (self.degree[nodes] + 1).cumsum(0) // limit
         return nodes.split(piece.unique_consecutive(return_counts=True)[1].tolist())
 
-    def _block(self, block: Block, seeds: Tensor, rows: Rows, initial: Rows, weights: "_Weights") -> Tensor:
+    def _block(self, block: Block, seeds: Tensor, rows: Rows, initial: Rows, weights: BatchWeights) -> Tensor:
         batch = self.neighbours(seeds)
         hop = self._hop(block, batch, weights, batch.num_edges, batch.num_nodes, len(seeds))
         return block(rows(batch.n_id), initial(batch.n_id) if block.uses_initial else None, hop)
 
-    def _weights(self) -> "_Weights":
+    def _weights(self) -> BatchWeights:
         learned = self.model.network.adjacency
         weight = self.model.in_units(self.data.edge_weight) if learned is None else learned.edge_weight
         edge_index = self.data.edge_index if learned is None else learned.edge_index
-        return _Weights(edge_index, weight, self.degree, self.model.recipe.model in NORMALIZED)
+        return BatchWeights(edge_index, weight, self.degree, self.model.recipe.model in NORMALIZED)
 
     def _hop(
-        self, block: Block, batch: Data, weights: "_Weights", edges: int, sources: int, targets: int
+        self, block: Block, batch: Data, weights: BatchWeights, edges: int, sources: int, targets: int
     ) -> Hop:
         source, target, values = weights.of_batch(batch, edges, sources)
         shape = (targets if block.conv.bipartite else sources, sources)
         pattern = Pattern(target.to(self.device), source.to(self.device), shape)
         return Hop(pattern if values is None else SparseMatrix(pattern, values.to(self.device)), targets)
-
-
-class _Weights:
-    """Edge weights for a batch, such that a layer that normalises by degree finds the whole graph's degrees.
-
-    A node's sampled edges are scaled up to the weight of all its edges. A node with none in the batch carries
-    that weight on its self-loop instead. Without this, the rim of a batch would seem to have degree 1.
-    """
-
-    def __init__(self, edge_index: Tensor, weight: Tensor | None, degree: Tensor, normalized: bool) -> None:
-        self.weight, self.normalized = weight, normalized
-        if not normalized:
-            return
-        target = edge_index[1]
-        loops = (edge_index[0] == target).nonzero()[:, 0]
-        total = (
-            degree.float() if weight is None else weight.new_zeros(len(degree)).index_add(0, target, weight)
-        )
-        own = torch.ones(len(loops)) if weight is None else weight[loops]
-        self.others = total.index_add(0, target[loops], own, alpha=-1)  # [N]
-        last = torch.full_like(total, -1, dtype=torch.int64)  # of repeated loops, the layers keep the last
-        last.scatter_reduce_(0, target[loops], torch.arange(len(loops), device=loops.device), "amax")
-        self.loop = torch.cat([own, own.new_ones(1)])[last]  # [N]
-
-    def of_batch(self, batch: Data, edges: int, nodes: int) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Sources, targets and weights, from the batch's leading `edges` and `nodes`."""
-        source, target = batch.edge_index[:, :edges]
-        values = None if self.weight is None else self.weight[batch.e_id[:edges]]
-        if not self.normalized:
-            return source, target, values
-        kept, n_id = source != target, batch.n_id[:nodes]
-        source, target, others = source[kept], target[kept], self.others[n_id]
-        values = torch.ones(len(source)) if values is None else values[kept]
-        sampled = torch.zeros_like(others).index_add(0, target.to(values.device), values)
-        bare = sampled == 0
-        values = values * (others / sampled.masked_fill(bare, 1))[target]
-        diagonal = torch.arange(nodes)
-        loops = self.loop[n_id] + others * bare
-        return torch.cat([source, diagonal]), torch.cat([target, diagonal]), torch.cat([values, loops])
