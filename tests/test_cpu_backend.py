@@ -13,7 +13,7 @@ from oracles import random_pattern
 import sparsegnn
 from sparsegnn import ops
 from sparsegnn.kernels import backend_named
-from sparsegnn.kernels.cpu import schedule, threads
+from sparsegnn.kernels.cpu import constants, schedule, threads
 
 
 @pytest.fixture
@@ -137,3 +137,16 @@ def test_with_nowhere_to_cache(tmp_path):
 def test_a_cpu_with_only_the_baseline_instructions(tmp_path):
     generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     assert compiled_kernels(start("float32,3,7", "bfloat16,1,70", **generic)) > 0
+
+
+def test_constant_values_are_reordered_once_and_never_stale():
+    pattern, x = random_pattern(300, 300, 600_000), torch.randn(300, 7)
+    values = torch.rand(pattern.nnz)
+    for _ in range(2):
+        expected = ops.spmm(pattern, values.clone(), x)
+        assert all(torch.equal(ops.spmm(pattern, values, x), expected) for _ in range(30))
+        assert constants.in_csr_order(pattern.structure, values) is not None
+        values.numpy()[-1] += 1
+        assert torch.equal(ops.spmm(pattern, values, x), ops.spmm(pattern, values.clone(), x))
+    del values
+    assert not pattern.structure.derived("constant values", None)

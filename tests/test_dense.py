@@ -7,6 +7,7 @@ from oracles import assert_matches
 
 from sparsegnn import nn
 from sparsegnn.kernels.cpu.lanes import REGISTER_BYTES
+from sparsegnn.nn.linear import affine
 from sparsegnn.ops import dense
 from sparsegnn.sparse import from_torch_sparse
 
@@ -47,7 +48,7 @@ def test_sparse_features():
 
 
 @pytest.mark.parametrize(
-    ("rows", "inner", "width"), [(1001, 64, 64), (4001, 100, 7), (9000, 3, 150), (700, 301, 16)]
+    ("rows", "inner", "width"), [(1001, 64, 64), (4001, 100, 7), (9000, 3, 150), (701, 301, 16)]
 )
 @pytest.mark.parametrize("addend", [None, "bias", "rows"])
 def test_linear_kernel(rows, inner, width, addend):
@@ -89,3 +90,8 @@ def test_layers_on_a_graph_large_enough_for_the_dense_kernels(name):
     size = max(wanted.norm() for _, wanted in pairs[1:] or pairs)
     assert (out - expected).norm() < 1e-5 * expected.norm()
     assert all((got - wanted).norm() < 1e-4 * size for got, wanted in pairs)
+
+
+def test_sparse_features_with_a_large_weight():
+    x = torch.rand(50, 1433).round()
+    assert_matches(lambda w: affine(x.to_sparse(), w), lambda w: x.double() @ w.T, [torch.randn(20, 1433)])

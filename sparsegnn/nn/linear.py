@@ -31,7 +31,7 @@ def affine(x: Features, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     matrix = x if isinstance(x, SparseMatrix) else from_torch_sparse(x)
     if matrix.shape[1] != weight.shape[1]:
         raise ValueError(f"x has {matrix.shape[1]} features but the layer expects {weight.shape[1]}")
-    out = ops.spmm(matrix.pattern, matrix.val, weight.T)
+    out = ops.spmm(matrix.pattern, matrix.val, dense_ops.transpose(weight))
     return out if bias is None else out + bias
 
 

@@ -9,12 +9,14 @@ from sparsegnn.kernels import chosen
 from sparsegnn.kernels.cpu import dropout as hashed
 from sparsegnn.kernels.cpu import lanes, memory
 from sparsegnn.kernels.cpu.matmul import matmul, transposed_matmul
+from sparsegnn.kernels.cpu.transpose import transposed
 from sparsegnn.ops.attention import draw_seed
 from sparsegnn.pattern import tracing, transformed
 from sparsegnn.pattern.modes import is_batched_gradient, lasting, unwrapped
 
-_LEAST_PRODUCT = 1 << 21  # multiply-adds; below that the call costs more than it saves
-_MOST_WEIGHTS = 1 << 17  # a larger weight leaves the cache, and BLAS does better
+_LEAST_PRODUCT = 1 << 19  # multiply-adds, in whole registers; below that the call costs more than it saves
+_MOST_WEIGHTS = 1 << 18  # a larger weight leaves the cache, and BLAS does better
+_LEAST_TRANSPOSE = 1 << 14  # numbers
 _LEAST_SUM = 1 << 20  # numbers
 
 
@@ -59,8 +61,8 @@ def _suits_kernel(x: Tensor, weight: Tensor, addend: Tensor | None) -> bool:
     return (
         _is_eager_cpu(x)
         and chosen.name in ("", "cpu")
-        and rows * inner * width >= _LEAST_PRODUCT
-        and rows >= 4 * width
+        and rows * max(inner, 16) * max(width, 16) >= _LEAST_PRODUCT
+        and rows >= max(4 * width, 512)
         and depth == inner
         and inner * width <= _MOST_WEIGHTS
         and lanes.REGISTER_BYTES >= 32  # on Arm, BLAS may have a matrix unit to itself
@@ -82,7 +84,7 @@ class _Linear(torch.autograd.Function):
         needs_x, needs_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
         ctx.is_bias = addend is not None and addend.dim() == 1
-        return matmul(x, weight.T, addend)
+        return matmul(x, transposed(weight) if weight.numel() >= _LEAST_TRANSPOSE else weight.T, addend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -117,3 +119,20 @@ class _Add(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         return grad, grad.sum(0) if ctx.is_bias else grad
+
+
+def transpose(x: Tensor) -> Tensor:
+    """x.T for a kernel that needs it contiguous, and whose gradient an optimiser needs contiguous again."""
+    if _is_eager_cpu(x) and x.numel() >= _LEAST_TRANSPOSE and x.dtype is torch.float32 and type(x) in _PLAIN:
+        return _Transpose.apply(x) if x.requires_grad and torch.is_grad_enabled() else transposed(x)
+    return x.T
+
+
+class _Transpose(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return transposed(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.T if is_batched_gradient(grad) else transpose(grad)

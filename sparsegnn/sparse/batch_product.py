@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from sparsegnn.kernels import backend_named, sum_dtype
+from sparsegnn.kernels.cpu.memory import empty
+from sparsegnn.kernels.cpu.transpose import from_slab, to_slab
 from sparsegnn.ops.checks import cast, check, coefficients
 from sparsegnn.ops.linear import SPMM
 from sparsegnn.pattern import Pattern, Structure, structure_of, transformed
@@ -53,8 +55,6 @@ def _slabs(structure: Structure, batch: int) -> Iterator[tuple[slice, int]]:
 class _BySlabs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, structure: Structure, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-        from sparsegnn.sparse.slabs import empty, from_slab, to_slab  # Numba takes a while to import
-
         ctx.structure = structure
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, values)
         kernels, out = backend_named("cpu", x.device), empty((x.shape[0], structure.shape[0]), x.dtype)
@@ -83,8 +83,6 @@ def _gradients(
     structure: Structure, x: Tensor | None, values: Tensor, grad: Tensor, need_x: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients for x, if needed, and for the values, if x was kept."""
-    from sparsegnn.sparse.slabs import empty, from_slab, to_slab
-
     kernels, batch = backend_named("cpu", grad.device), grad.shape[0]
     d_x = empty((batch, structure.shape[1]), grad.dtype) if need_x else None
     d_values = torch.zeros_like(values) if x is not None and batch == 0 else None

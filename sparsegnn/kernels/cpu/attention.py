@@ -19,6 +19,7 @@ from sparsegnn.kernels.cpu.vector import (
     load_or,
     prefetch,
     real,
+    rolled,
     store,
     survivors,
     where,
@@ -50,6 +51,7 @@ def softmax(tile_heads: int) -> Callable[..., None]:
             for head in range(0, heads, tile_heads):
                 top, total = per_head + real(lowest), per_head
                 for position in range(begin, end):
+                    rolled()
                     if position < ahead:
                         slot = entry_at(order, position + LOOKAHEAD) * heads + head
                         prefetch(scores, slot, per_head)
@@ -57,9 +59,11 @@ def softmax(tile_heads: int) -> Callable[..., None]:
                     score = load(scores, entry_at(order, position) * heads + head, per_head)
                     top = where(score > top, score, top)
                 for position in range(begin, end):
+                    rolled()
                     total = total + exp(load(scores, entry_at(order, position) * heads + head, per_head) - top)
                 inverse = _inverse(total)
                 for position in range(begin, end):
+                    rolled()
                     slot = entry_at(order, position) * heads + head
                     store(weights, slot, exp(load(scores, slot, per_head) - top) * inverse)
 
@@ -86,6 +90,7 @@ def forward(
                 top, total, mixed = per_head + real(lowest), per_head, tile
 
                 for position in range(np.int64(starts[row]), np.int64(stops[row])):
+                    rolled()
                     if position < ahead:
                         place = index[position + LOOKAHEAD] * heads + head
                         prefetch(b, place * key_width, keys)
@@ -158,6 +163,7 @@ def backward(
                 d_near, d_attend, d_value = keys, keys, tile
 
                 for position in range(np.int64(starts[node]), np.int64(stops[node])):
+                    rolled()
                     if position < ahead:
                         later = np.int64(index[position + LOOKAHEAD])
                         prefetch(far_keys, (later * heads + head) * key_width, keys)

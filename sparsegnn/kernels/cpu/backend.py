@@ -8,6 +8,7 @@ from torch import Tensor
 from sparsegnn.kernels import dropout
 from sparsegnn.kernels.backend import Backend, sum_dtype
 from sparsegnn.kernels.cpu import attention, indices, products
+from sparsegnn.kernels.cpu.constants import in_csr_order
 from sparsegnn.kernels.cpu.frames import words
 from sparsegnn.kernels.cpu.memory import empty
 from sparsegnn.kernels.cpu.schedule import Hubs, heads_per_tile, over_rows, plan, tiles
@@ -16,6 +17,7 @@ from sparsegnn.kernels.entries import Csr, Entries
 
 Maybe = Tensor | None
 
+_ATTENTION_EFFORT = 4
 _WIDEST_FUSED_HEAD = 512  # a fused kernel unrolls a whole head, so its compile time grows with the width
 
 
@@ -53,6 +55,7 @@ def _product(
     mate: Maybe = None,
     gate: tuple[Maybe, Maybe, Maybe, bool] = (None, None, None, False),
     counting: bool = False,
+    in_order: bool = False,
 ) -> None:
     heads, width = _split(x)
     gate_values, own, other, flipped = gate
@@ -61,7 +64,9 @@ def _product(
         ((products.product, *shape, counting, flipped), span) for shape, span in tiles(heads, width, x.dtype)
     ]
     shared = (x, values, col_scale, dots, other, gate_values, addend_stride)
-    over_rows(entries, passes, heads * width, (out,), (mate, row_scale, own), shared, (addend,))
+    over_rows(
+        entries, passes, heads * width, (out,), (mate, row_scale, own), shared, (addend,), in_order=in_order
+    )
 
 
 class Cpu(Backend):
@@ -80,12 +85,12 @@ class Cpu(Backend):
             empty((nnz,), torch.int32),
             words(2 * blocks),
         )
-        launch((indices.copy,), (row, col, *shape, new_row, new_col, place), nnz, blocks, nnz * 4)
+        launch((indices.copy,), (row, col, *shape, new_row, new_col, place), nnz, blocks, nnz * 16)
         return None if any(counts[::2]) else (new_row, new_col, sum(counts[1::2]))
 
     def same_indices(self, entries: Entries, row: Tensor, col: Tensor) -> bool:
         (differs, place), nnz = words(1), entries.nnz
-        launch((indices.compare,), (row, col, entries.row, entries.col, place), nnz, spread(nnz), nnz * 4)
+        launch((indices.compare,), (row, col, entries.row, entries.col, place), nnz, spread(nnz), nnz * 16)
         return not differs[0]
 
     def compress(self, entries: Entries) -> Csr:
@@ -113,13 +118,17 @@ class Cpu(Backend):
         addend: Maybe = None,
     ) -> Tensor:
         out = _per_row(entries.shape[0], x)
-        _product(entries, x, row_scale, col_scale, out=out, values=values, addend=addend)
+        ordered = None if values is None else in_csr_order(entries, values)
+        values, in_order = (values, False) if ordered is None else (ordered, True)
+        _product(entries, x, row_scale, col_scale, out=out, values=values, addend=addend, in_order=in_order)
         return _rounded(out, x)
 
     def sddmm(
         self, entries: Entries, a: Tensor, b: Tensor, row_scale: Maybe = None, col_scale: Maybe = None
     ) -> Tensor:
         dots = _per_entry(entries, a)
+        if entries.T.csr.order is None:  # walk the side whose results need no scattering
+            entries, a, b, row_scale, col_scale = entries.T, b, a, col_scale, row_scale
         _product(entries, b, row_scale, col_scale, dots=dots, mate=a)
         return dots
 
@@ -216,7 +225,16 @@ class Cpu(Backend):
         )
         shared = (b, v, att, factor, bias, *_dropout(seed, p), torch.finfo(stats.dtype).min)
         passes = [((attention.forward, *constants), ())]
-        over_rows(entries, passes, heads * width * 2, (out, stats), (a,), shared, merge=_merge_attention)
+        over_rows(
+            entries,
+            passes,
+            heads * width,
+            (out, stats),
+            (a,),
+            shared,
+            merge=_merge_attention,
+            effort=_ATTENTION_EFFORT,
+        )
         return _rounded(out, features), stats
 
     def attention_backward(
@@ -252,14 +270,15 @@ class Cpu(Backend):
         row_side, col_side, options = (a, grad, summary), (b, v, None), (factor, bias, *_dropout(seed, p))
         shared = (*col_side, att, d_att, d_scores if need_bias else None, *options)
         by_rows, by_cols = ([((attention.backward, *constants, side), ())] for side in (True, False))
-        over_rows(entries, by_rows, heads * width * 2, (d_a, None), row_side, shared)
+        over_rows(entries, by_rows, heads * width, (d_a, None), row_side, shared, effort=_ATTENTION_EFFORT)
         over_rows(
             entries.T,
             by_cols,
-            heads * width * 2,
+            heads * width,
             (d_b, d_v),
             col_side,
             (*row_side, att, None, None, *options),
+            effort=_ATTENTION_EFFORT,
         )
         if d_att is not None:  # NumPy adds the blocks in one order, whatever torch's thread count
             d_v = torch.tensor(d_att.numpy().sum(0), device=a.device)

@@ -37,6 +37,10 @@ def dropout(x: Tensor, seed: int, p: float) -> Tensor:
     """Zero each number with probability p and rescale the rest. The mask depends on the seed and the shape."""
     out, size = empty(x.shape, torch.float32 if x.dtype is torch.float16 else x.dtype), x.numel()
     launch(
-        (_dropout,), (out, x, size, seed, threshold(p), rescale(p)), -(-size // _GROUP), spread(size), size
+        (_dropout,),
+        (out, x, size, seed, threshold(p), rescale(p)),
+        -(-size // _GROUP),
+        spread(size),
+        size * 8,
     )
     return out.to(x.dtype)

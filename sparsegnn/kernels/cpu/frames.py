@@ -16,8 +16,10 @@ import torch
 from torch import Tensor
 
 MAX_ARGUMENTS = 36
-# Word 0 counts the claimed blocks, and has a cache line to itself.
-KERNEL, ROWS, BLOCKS, FIRST_BLOCK, STARTS, ARGUMENTS = range(8, 14)
+MAX_LANES, LINE = 8, 8  # each lane's count of claimed blocks has a cache line, of 8 words, to itself
+TICKETS, LANES, KERNEL, ROWS, BLOCKS, FIRST_BLOCK, STARTS, ARGUMENTS = range(
+    MAX_LANES * LINE, MAX_LANES * LINE + 8
+)
 
 Frame = ctypes.c_int64 * (ARGUMENTS + MAX_ARGUMENTS)
 

@@ -37,7 +37,8 @@ REGISTER_BYTES = _register_bytes()
 
 
 def lanes_for(count: int, bits: int) -> int:
-    return min(REGISTER_BYTES * 8 // bits, 1 << (count - 1).bit_length())
+    """Never under 128 bits: LLVM would turn a choice between scalars into a branch."""
+    return min(REGISTER_BYTES * 8 // bits, max(1 << (count - 1).bit_length(), 128 // bits))
 
 
 def _ints(numbers: Sequence[int]) -> ir.Constant:

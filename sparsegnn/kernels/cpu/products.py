@@ -5,7 +5,7 @@ from typing import Any, no_type_check
 
 import numpy as np
 
-from sparsegnn.kernels.cpu.schedule import LOOKAHEAD
+from sparsegnn.kernels.cpu.schedule import FAR_AHEAD, LOOKAHEAD
 from sparsegnn.kernels.cpu.vector import (
     entry_at,
     fma,
@@ -14,6 +14,7 @@ from sparsegnn.kernels.cpu.vector import (
     load_or,
     prefetch,
     real,
+    rolled,
     store,
     where,
     zeros,
@@ -46,12 +47,13 @@ def product(tile_heads: int, tile_width: int, whole: bool, counting: bool, flipp
                     reference = load_or(own, row * stride + offset, tile, tile)
 
                     for position in range(np.int64(starts[row]), np.int64(stops[row])):
+                        rolled()
                         if position < ahead:
                             place = index[position + LOOKAHEAD] * stride + offset
                             prefetch(x, place, tile)
                             prefetch(other, place, tile)
                             if order is not None:
-                                place = order[position + LOOKAHEAD] * heads + head
+                                place = order[position + FAR_AHEAD] * heads + head
                                 prefetch(values, place, per_head)
                                 prefetch(dots, place, per_head)
                         col, slot = index[position], entry_at(order, position) * heads + head
@@ -95,6 +97,7 @@ def extremum(tile_heads: int, tile_width: int, whole: bool) -> Callable[..., Non
                     offset = head * width + start
                     best = tile - np.inf
                     for position in range(np.int64(starts[row]), np.int64(stops[row])):
+                        rolled()
                         if position < ahead:
                             prefetch(x, index[position + LOOKAHEAD] * stride + offset, tile)
                         term = load(x, index[position] * stride + offset, tile) * sign
@@ -125,6 +128,7 @@ def gatv2(tile_heads: int, tile_width: int, whole: bool) -> Callable[..., None]:
                     offset = head * width + start
                     mine, total = load(a, row * stride + offset, tile), tile
                     for position in range(np.int64(starts[row]), np.int64(stops[row])):
+                        rolled()
                         if position < ahead:
                             prefetch(b, index[position + LOOKAHEAD] * stride + offset, tile)
                         slot = entry_at(order, position) * heads + head

@@ -1,7 +1,8 @@
 """How rows and features are cut into pieces of work.
 
 A row kernel starts `(block, first, last, starts, stops, index, order, ahead)`: row r has the CSR positions
-starts[r] to stops[r], and positions below `ahead` may prefetch for the one `LOOKAHEAD` further on.
+starts[r] to stops[r], and positions below `ahead` may prefetch features for the one `LOOKAHEAD`
+further on, and values for the one `FAR_AHEAD`.
 
 A hub, a row too long for one thread, looks empty to the first launch. A second launch takes its segments as
 rows of their own, and their results are merged in a fixed order.
@@ -22,7 +23,7 @@ from sparsegnn.kernels.cpu.memory import empty
 from sparsegnn.kernels.cpu.threads import ROW_COST, launch
 from sparsegnn.kernels.entries import Csr, Entries
 
-LOOKAHEAD = 16
+LOOKAHEAD, FAR_AHEAD = 16, 96
 _CACHED_NUMBERS = 1 << 18  # gathers from fewer numbers than this need no prefetch
 _TILE_REGISTERS = 8
 _BLOCK_COST, _MAX_BLOCKS = 512, 1024
@@ -94,19 +95,24 @@ def over_rows(
     shared: Sequence[Argument],
     once: Sequence[Tensor | None] = (),
     merge: Callable[..., None] = add_parts,
+    in_order: bool = False,
+    effort: int = 1,
 ) -> None:
     """Launch each (kernel, span) of `passes` with the further arguments `outs`, `own`, `shared`, `once`, span.
 
     `outs` and `own` have one row per row of the matrix. Segments get None for `once`. `width` is the number of
-    features that an entry gathers.
+    features that an entry gathers, and `effort` its cost relative to SpMM.
+    With `in_order`, per-entry arguments are given by CSR position.
     """
     (indptr, index, order), _, addresses, cost, blocks, hubs = plan(entries)
+    if in_order:
+        order, addresses = None, (*addresses[:3], None)
     rows, cols = entries.shape
     scattered = cols * width + (0 if order is None else entries.nnz)
-    ahead = entries.nnz - LOOKAHEAD if scattered > _CACHED_NUMBERS else 0
+    ahead = entries.nnz - FAR_AHEAD if scattered > _CACHED_NUMBERS else 0
     arguments = (*addresses, ahead, *outs, *own, *shared, *once)
     for kernel, span in passes:
-        launch(kernel, (*arguments, *span), rows, blocks, cost * max(width, 16), indptr)
+        launch(kernel, (*arguments, *span), rows, blocks, cost * max(width, 16) * effort, indptr)
     if hubs is not None:
         count = len(hubs.owner)
         parts = [None if x is None else empty((count, *x.shape[1:]), sum_dtype(x.dtype)) for x in outs]

@@ -1,7 +1,8 @@
 """Running a kernel over blocks of rows, on as many threads as torch uses.
 
-A kernel is `kernel(block, first, last, *arguments)`, and handles rows `first` to `last`. Threads claim blocks
-from an atomic counter. The blocks depend on the input alone, so results do not depend on the thread count.
+A kernel is `kernel(block, first, last, *arguments)`, and handles rows `first` to `last`. A thread claims
+blocks from a lane of its own, which keeps its rows in its cache from call to call, and then from the others'.
+The blocks depend on the input alone, so results do not depend on the thread count.
 """
 
 import ctypes
@@ -26,16 +27,20 @@ from sparsegnn.kernels.cpu.frames import (
     BLOCKS,
     FIRST_BLOCK,
     KERNEL,
+    LANES,
+    LINE,
     MAX_ARGUMENTS,
+    MAX_LANES,
     ROWS,
     STARTS,
+    TICKETS,
     Argument,
     Frame,
     layout,
 )
 
 ROW_COST = 4  # what starting and storing a row costs, in entries
-_WORK_PER_THREAD = 1 << 16  # numbers to touch; less does not repay waking a thread
+_WORK_PER_THREAD = 1 << 19  # numbers to touch; less does not repay moving them between cores
 
 _code: dict[tuple[Any, ...], int] = {}
 _contiguous, _address, _is_negated = Tensor.contiguous, Tensor.data_ptr, Tensor.is_neg
@@ -43,11 +48,11 @@ _dtype = attrgetter("dtype")
 
 
 @intrinsic
-def _claim(typing: Any, frame: Any) -> Any:
+def _claim(typing: Any, frame: Any, word: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
-        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
+        return builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), ir.IntType(64)(1), "monotonic")
 
-    return signature(types.int64, frame), emit
+    return signature(types.int64, frame, types.int64), emit
 
 
 @intrinsic
@@ -91,10 +96,16 @@ def _boundary(frame: Any, block: int) -> int:
 
 def _worker() -> Callable[..., None]:
     def work(frame: Any) -> None:
-        block = _claim(frame)
-        while block < frame[BLOCKS]:
-            _invoke(frame, frame[FIRST_BLOCK] + block, _boundary(frame, block), _boundary(frame, block + 1))
-            block = _claim(frame)
+        blocks, lanes, ticket = frame[BLOCKS], max(frame[LANES], 1), _claim(frame, TICKETS)
+        for turn in range(lanes):
+            lane = (ticket + turn) % lanes
+            first, last = blocks * lane // lanes, blocks * (lane + 1) // lanes
+            block = first + _claim(frame, lane * LINE)
+            while block < last:
+                _invoke(
+                    frame, frame[FIRST_BLOCK] + block, _boundary(frame, block), _boundary(frame, block + 1)
+                )
+                block = first + _claim(frame, lane * LINE)
 
     return work
 
@@ -183,6 +194,7 @@ def _in_memory(x: Argument) -> Argument:
 def _run(frame: Any, useful: int) -> None:
     work = _entry_point()
     threads = 1 if useful == 1 else torch.get_num_threads()
+    frame[LANES] = min(threads, MAX_LANES)
     if threads == 1:
         work(frame)
     elif _openmp is not None:

@@ -194,6 +194,17 @@ def entry_at(typing: Any, order: Any, position: Any) -> Any:
 
 
 @intrinsic
+def rolled(typing: Any) -> Any:
+    """Keep LLVM from unrolling the enclosing loop. On short rows each extra branch is one more misprediction."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
+        nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+        builder.call(nothing, [], attrs=["convergent", "nounwind"])
+
+    return signature(types.void), emit
+
+
+@intrinsic
 def real(typing: Any, word: Any) -> Any:
     """The float that a launch passed as 64 bits."""
     return signature(types.float64, types.int64), lambda _, builder, sig, args: builder.bitcast(

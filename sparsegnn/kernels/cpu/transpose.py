@@ -14,6 +14,13 @@ from sparsegnn.kernels.cpu.memory import empty
 from sparsegnn.kernels.cpu.threads import launch, spread
 
 
+def transposed(x: Tensor) -> Tensor:
+    """A contiguous x.T."""
+    out = empty(x.shape[::-1], x.dtype)
+    _copy(x, out, x.shape[0], x.shape[1], None)
+    return out
+
+
 def to_slab(x: Tensor, width: int) -> Tensor:
     """x.T for x of shape [B, M], with zeros up to `width` columns."""
     batch, size = x.shape
