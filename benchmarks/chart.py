@@ -27,9 +27,13 @@ def main(source: str, target: str) -> None:
     axes = figure.subplots()
     for line, group in enumerate(GROUPS):
         mean = statistics.geometric_mean(ratios[group])
-        axes.scatter(ratios[group], [line] * len(ratios[group]), s=14, color="#4c78a8", alpha=0.45, linewidths=0)
+        axes.scatter(
+            ratios[group], [line] * len(ratios[group]), s=14, color="#4c78a8", alpha=0.45, linewidths=0
+        )
         axes.scatter([mean], [line], marker="|", s=260, color="#c2410c", linewidths=2.5)
-        axes.annotate(f"{mean:.1f}x", (1.01, line), xycoords=("axes fraction", "data"), va="center", color="#c2410c")
+        axes.annotate(
+            f"{mean:.1f}x", (1.01, line), xycoords=("axes fraction", "data"), va="center", color="#c2410c"
+        )
     axes.axvline(1, color="0.4", linewidth=1)
     axes.set_xscale("log")
     axes.set_xticks(ticks := [1, 2, 5, 10, 20], [f"{tick}x" for tick in ticks])

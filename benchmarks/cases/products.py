@@ -30,6 +30,13 @@ class Inputs:
     def pattern(self) -> Pattern:
         return self.fixed or Pattern.from_edge_index(self.graph.edge_index, self.graph.nodes)
 
+    def cases(self, group: str, contenders: dict[str, SetUp]) -> Iterator[Case]:
+        """With the look-up, and then without it."""
+        yield Case(group, self.name, contenders)
+        if self.fixed is None:
+            self.fixed = self.pattern()
+            yield Case(f"{group}, given a Pattern", self.name, contenders)
+
     def contenders(self, ours: SetUp, **others: SetUp) -> dict[str, SetUp]:
         usable = {
             "torch": True,
@@ -75,7 +82,7 @@ def spmm(settings: Settings) -> Iterator[Case]:
                 peers.sparse_tensor(graph, values).matmul, x
             ),
         )
-        yield Case("SpMM forward", given.name, contenders)
+        yield from given.cases("SpMM forward", contenders)
 
 
 def _sampled_addmm(given: Inputs) -> Run:
@@ -101,7 +108,7 @@ def sddmm(settings: Settings) -> Iterator[Case]:
             torch=partial(_sampled_addmm, given),
             dgl=partial(_dgl_sddmm, given),
         )
-        yield Case("SDDMM forward", given.name, contenders)
+        yield from given.cases("SDDMM forward", contenders)
 
 
 def _trained(set_up: SetUp, given: Inputs) -> Run:

@@ -162,7 +162,7 @@ def launch(
     """Run `kernel` to the end. Tensors that it writes must be contiguous, and not float16."""
     number, pick_tensors, pick_words, pack, kinds = layout(tuple(map(type, arguments)))
     tensors = tuple(map(_contiguous, pick_tensors(arguments)))
-    key = (kernel, number, *map(_dtype, tensors))
+    key: tuple[Any, ...] = (kernel, number, *map(_dtype, tensors))
     if (code := _code.get(key)) is None:
         if torch.float16 in key[2:]:  # not every CPU converts it, so torch does
             wide = [x.float() if isinstance(x, Tensor) and x.dtype is torch.float16 else x for x in arguments]
