@@ -51,6 +51,8 @@ def linear(x: Tensor, weight: Tensor, addend: Tensor | None = None) -> Tensor:
         return _Linear.apply(x, weight, addend)
     if addend is None or addend.dim() == 1:
         return torch.nn.functional.linear(x, weight, addend)
+    if x.dim() == addend.dim() == 2 and x.dtype == addend.dtype and addend.shape[0] == x.shape[0]:
+        return torch.addmm(addend, x, weight.t())
     return torch.nn.functional.linear(x, weight) + addend
 
 
