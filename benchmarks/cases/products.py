@@ -41,10 +41,11 @@ class Inputs:
         usable = {
             "torch": True,
             "pyg": peers.fits(self.graph, self.width),
+            "compiled": peers.fits(self.graph, self.width) and self.settings.compiled,
             "dgl": self.settings.has("dgl"),
             "torch_sparse": self.settings.has("torch_sparse"),
         }
-        names = {"torch": "torch.sparse", "pyg": "PyG", "dgl": "DGL"}
+        names = {"torch": "torch.sparse", "pyg": "PyG", "compiled": "PyG compiled", "dgl": "DGL"}
         return {OURS: ours} | {names.get(key, key): set_up for key, set_up in others.items() if usable[key]}
 
 
@@ -58,8 +59,8 @@ def _ours(given: Inputs) -> Run:
     return lambda: ops.spmm(given.pattern(), given.values, given.x)
 
 
-def _pyg(given: Inputs) -> Run:
-    layer = torch.compile(SimpleConv(), dynamic=False) if given.settings.compiled else SimpleConv()
+def _pyg(given: Inputs, compiled: bool = False) -> Run:
+    layer = torch.compile(SimpleConv(), dynamic=False) if compiled else SimpleConv()
     torch.compiler.reset()
     return partial(layer, given.x, given.graph.edge_index, given.values)
 
@@ -139,6 +140,7 @@ def trainable_spmm(settings: Settings) -> Iterator[Case]:
             partial(_trained, _ours, given),
             torch=partial(_trained_in_row_order, given, False),
             pyg=partial(_trained, _pyg, given),
+            compiled=partial(_trained, partial(_pyg, compiled=True), given),
             dgl=partial(_trained, _dgl, given),
             torch_sparse=partial(_trained_in_row_order, given, True),
         )

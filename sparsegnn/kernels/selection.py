@@ -38,8 +38,11 @@ def backend_named(name: str, device: torch.device) -> Backend:
 
 
 def backend_for(device: torch.device) -> Backend:
-    """The backend that this thread uses for tensors on `device`."""
-    return backend_named(chosen.name, device)
+    """This thread's backend, or the default on a device that it cannot serve: patterns are built anywhere."""
+    try:
+        return backend_named(chosen.name, device)
+    except ValueError:
+        return backend_named("", device)
 
 
 @contextmanager
