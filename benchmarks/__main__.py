@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", choices=["float32", "float64", "bfloat16", "float16"])
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--compiled", action="store_true", help="also time PyG under torch.compile")
-    parser.add_argument("--seconds", type=float, default=0.5, help="to spend on each contender of a case")
+    parser.add_argument("--seconds", type=float, default=0.25, help="to spend on each contender of a case")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks.md"))
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):

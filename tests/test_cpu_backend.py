@@ -79,6 +79,15 @@ def test_backward_runs_on_the_backend_of_forward(monkeypatch):
         pass
 
 
+def test_a_pattern_can_be_built_where_the_chosen_backend_cannot_run(monkeypatch):
+    monkeypatch.setattr(type(backend_named("reference", torch.device("cpu"))), "accepts", lambda *_: False)
+    backend_named.cache_clear()
+    with sparsegnn.use_backend("reference"):
+        pattern = random_pattern(4, 5, 9)
+        with pytest.raises(ValueError, match="cannot run on tensors on cpu"):
+            ops.spmm(pattern, None, torch.ones(5, 2))
+
+
 def test_a_large_result_owns_its_storage():
     out = ops.spmm(random_pattern(200_000, 5, 9), None, torch.ones(5, 7))
     assert out._base is None and out.untyped_storage().resizable()

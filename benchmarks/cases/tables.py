@@ -41,4 +41,4 @@ def edge_tables(settings: Settings) -> Iterator[Case]:
                     OURS: lambda path=path: lambda: sparsegnn.load(path).edge_index,
                     "pandas and PyG": lambda path=path: lambda: _with_pandas(path),
                 }
-                yield Case("Loading an edge table", f"{graph.name}, {kind} ids", contenders, memory=True)
+                yield Case("Loading an edge table", f"{graph.name}, {kind} ids", contenders)
