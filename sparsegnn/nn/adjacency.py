@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.kernels import sum_dtype
-from sparsegnn.ops.checks import cast, check, device_of
+from sparsegnn.ops.checks import cast, check
 from sparsegnn.ops.dense import dropout
 from sparsegnn.ops.linear import SDDMM, SPMM, count_power, row_sums
 from sparsegnn.ops.products import reduce_rows
@@ -39,7 +39,7 @@ class Adjacency:
     col_scale: Tensor | None = None
 
     def but(self, **changes: Any) -> "Adjacency":
-        """`dataclasses.replace`, in half the time."""
+        """A copy with some fields changed."""
         fields = self.structure, self.dtype, self.reduce, self.node_dim, self.values, self.trusted, self.mask
         new = Adjacency(*fields, self.features, self.row_scale, self.col_scale)
         for name, value in changes.items():
@@ -51,7 +51,7 @@ class Adjacency:
         return self.reduce in ("sum", "mean")
 
     def full(self, size: int, fill: float) -> Tensor:
-        return torch.full((size,), fill, dtype=self.dtype, device=device_of(self.structure))
+        return torch.full((size,), fill, dtype=self.dtype, device=self.structure.device)
 
     # Self-loops
 

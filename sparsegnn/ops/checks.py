@@ -4,13 +4,9 @@ import torch
 from torch import Tensor
 
 from sparsegnn.kernels import sum_dtype
-from sparsegnn.pattern import AnyStructure, Traced
+from sparsegnn.pattern import AnyStructure
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-
-
-def device_of(structure: AnyStructure) -> torch.device:
-    return (structure.base_row if isinstance(structure, Traced) else structure.row).device
 
 
 def check(structure: AnyStructure, name: str, x: Tensor, *shapes: tuple[int | str, ...]) -> None:
@@ -19,8 +15,8 @@ def check(structure: AnyStructure, name: str, x: Tensor, *shapes: tuple[int | st
         raise TypeError(f"{name} must be a dense tensor, got {getattr(x, 'layout', type(x).__name__)}")
     if x.dtype not in _FLOATS:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
-    if x.device != device_of(structure):
-        raise ValueError(f"{name} is on {x.device} but the pattern is on {device_of(structure)}")
+    if x.device != structure.device:
+        raise ValueError(f"{name} is on {x.device} but the pattern is on {structure.device}")
     actual = x.shape
     for shape in shapes:
         if len(shape) == len(actual):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.kernels import sum_dtype
-from sparsegnn.ops.checks import check, device_of
+from sparsegnn.ops.checks import check
 from sparsegnn.ops.routing import Operator
 from sparsegnn.pattern import AnyStructure
 
@@ -108,7 +108,7 @@ def row_sums(structure: AnyStructure, values: Maybe, dtype: torch.dtype) -> Tens
     """The sum of each row's values [E], or its number of entries: [N]."""
     if values is None:
         return count_power(structure, 1.0, dtype)
-    ones = torch.ones(structure.shape[1], 1, dtype=dtype, device=device_of(structure))
+    ones = torch.ones(structure.shape[1], 1, dtype=dtype, device=structure.device)
     return SPMM(structure, values, ones, None, None, None).squeeze(1)
 
 

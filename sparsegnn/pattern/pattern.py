@@ -54,8 +54,7 @@ class Pattern:
 
     @property
     def device(self) -> torch.device:
-        structure = self.structure
-        return (structure.base_row if isinstance(structure, Traced) else structure.row).device
+        return self.structure.device
 
     @property
     def row(self) -> Tensor:

@@ -65,6 +65,10 @@ class Structure:
                 torch.cuda.current_stream(self.row.device).wait_event(event)
 
     @property
+    def device(self) -> torch.device:
+        return self.row.device
+
+    @property
     def T(self) -> "Structure":
         return Structure(self.col, self.row, (self.shape[1], self.shape[0]), self.memo, not self.flipped)
 

@@ -77,6 +77,10 @@ class Traced:
         return self.T.row
 
     @property
+    def device(self) -> torch.device:
+        return self.base_row.device
+
+    @property
     def T(self) -> "Traced":
         return self._then("T")
 
