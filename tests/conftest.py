@@ -12,6 +12,10 @@ from sparsegnn.kernels import backend_named
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
+SIMULATED = "SIMULATE_DEVICE" in os.environ
+if SIMULATED:
+    import simulated_device  # noqa: F401
+ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
 
 KERNELS = ["spmm", "sddmm", "spmm_backward", "extremum", "edge_softmax", "attention", "attention_backward"]
 
@@ -27,10 +31,11 @@ class Target(NamedTuple):
         return self.name == "triton" and not HAS_GPU
 
 
-def target(name, monkeypatch):
-    if name == "triton" and not (find_spec("triton") and find_spec("sparsegnn.kernels.cuda")):
+def target(name, monkeypatch, on_accelerator=False):
+    if name == "triton" and not find_spec("triton"):
         pytest.skip("Triton is not installed")
-    device = torch.device("cuda", 0) if name == "triton" and HAS_GPU else torch.device("cpu")
+    on_accelerator = on_accelerator or (name == "triton" and (HAS_GPU or SIMULATED))
+    device = torch.device(ACCELERATOR.type, 0) if on_accelerator else torch.device("cpu")
     kernels, calls = backend_named(name, device), Counter()
 
     def count(kernel):
@@ -53,6 +58,14 @@ def backend(request, monkeypatch):
 def native(request, monkeypatch):
     """Each backend that runs at full speed on this machine."""
     yield from target(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["reference", "triton"])
+def accelerator(request, monkeypatch):
+    """Each backend for a device other than the CPU: a real one, or with SIMULATE_DEVICE set a simulated one."""
+    if ACCELERATOR is None:
+        pytest.skip("needs an accelerator")
+    yield from target(request.param, monkeypatch, on_accelerator=True)
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import inspect
 
+import pytest
 import torch
 import torch_geometric.nn as pyg
 
@@ -48,6 +49,7 @@ LAYERS = {
             {"edge_dim": 2, "fill_value": 0.5},
             {"edge_dim": 2, "fill_value": torch.tensor([1.0, -2.0])},
             {"edge_dim": 2, "fill_value": "max", **FLIP},
+            {"edge_dim": 2, "fill_value": "add", **FLIP},
         ],
     ),
     "GATv2Conv": (
@@ -75,6 +77,13 @@ LAYERS = {
     "GatedGraphConv": ((15, 2), [{"bias": False}]),
     "ClusterGCNConv": ((WIDTH, 3), [{"diag_lambda": 0.4}]),
 }
+COMMON = [{}, FLIP, {"aggr": "mean"}, {"aggr": "max"}]
+OPTIONS = [
+    pytest.param(name, o, id=f"{name}-{o}")
+    for name, (_, own) in LAYERS.items()
+    for o in COMMON + own
+    if (name, o) != ("GCN2Conv", {"aggr": "max"})  # for which PyG has no backward
+]
 ATTENTION = ["GATConv", "GATv2Conv", "TransformerConv"]
 BIPARTITE = ["SAGEConv", "GraphConv", "GINConv", "SimpleConv", *ATTENTION]
 

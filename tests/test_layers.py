@@ -10,6 +10,7 @@ from layer_cases import (
     BIPARTITE,
     FLIP,
     LAYERS,
+    OPTIONS,
     WIDTH,
     assert_same,
     build,
@@ -27,13 +28,6 @@ import sparsegnn
 import sparsegnn.nn as ours
 from sparsegnn.sparse import from_torch_sparse
 
-COMMON = [{}, FLIP, {"aggr": "mean"}, {"aggr": "max"}]
-OPTIONS = [
-    pytest.param(name, o, id=f"{name}-{o}")
-    for name, (_, own) in LAYERS.items()
-    for o in COMMON + own
-    if (name, o) != ("GCN2Conv", {"aggr": "max"})
-]  # for which PyG has no backward
 MAPPING = [name for name, (arguments, _) in LAYERS.items() if arguments[:2] == (WIDTH, 3)]
 pytestmark = pytest.mark.usefixtures("float64")
 

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch_geometric.utils import scatter
 
+from sparsegnn.kernels import sum_dtype
 from sparsegnn.nn.adjacency import Adjacency
 from sparsegnn.nn.graphs import Form, Graph, edge_index_of
 from sparsegnn.nn.layer import Layer, Pair, pair
 from sparsegnn.nn.linear import Features, linear
-from sparsegnn.ops.checks import cast, check
+from sparsegnn.ops.checks import beside, cast, check
 from sparsegnn.ops.dense import add, dropout
-from sparsegnn.ops.linear import spread_rows
+from sparsegnn.ops.linear import SPMM, count_power, spread_rows
 from sparsegnn.ops.products import reduce_rows
 from sparsegnn.ops.scores import SOFTMAX
 from sparsegnn.ops.signs import positive
@@ -119,13 +120,17 @@ class AttentionLayer(Layer):
         structure, fill = looped.structure, self.fill_value
         nodes = smaller(*structure.shape)
         if not isinstance(fill, str):
-            fill = torch.as_tensor(
-                1.0 if fill is None else fill, dtype=features.dtype, device=features.device
-            )
-            return fill.expand(nodes, features.shape[1])
+            return beside(features, 1.0 if fill is None else fill).expand(nodes, features.shape[1])
         # The features of the edges into edge_index[1] are combined, whatever the flow.
         side = structure.T if self.flow == "target_to_source" else structure
-        return scatter(features, side.row.long()[: features.shape[0]], 0, side.shape[0], fill)[:nodes]
+        if fill not in ("sum", "add", "mean"):
+            return scatter(features, side.row.long()[: features.shape[0]], 0, side.shape[0], fill)[:nodes]
+        # `scatter` would add in any order on a GPU. The loops themselves add zeros, and do not count.
+        scale = None
+        if fill == "mean":
+            scale = 1 / (count_power(side, 1.0, sum_dtype(features.dtype)) - 1).clamp(min=1)
+        padded = torch.cat([features, features.new_zeros(nodes, features.shape[1])])
+        return SPMM(side.incidence, None, padded, scale, None, None)[:nodes]
 
     def split_heads(self, module: torch.nn.Module, x: Features) -> Tensor:
         return linear(module, x).view(-1, self.heads, self.out_channels)

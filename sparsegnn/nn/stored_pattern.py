@@ -91,5 +91,5 @@ def _refill(tensor: Tensor, new: Tensor) -> None:
     if tensor.requires_grad:
         # While an earlier loss is alive, autograd expects the old shape. A change of dtype makes it forget.
         tensor.grad = None
-        tensor.data = data.new_empty(0, dtype=torch.float32 if data.dtype is torch.float64 else torch.float64)
+        tensor.data = data.new_empty(0, dtype=torch.float16 if data.dtype is torch.float32 else torch.float32)
     tensor.data = data

@@ -53,3 +53,10 @@ def coefficients(name: str, values: Tensor, features: Tensor) -> Tensor:
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
+
+
+def beside(x: Tensor, value: Tensor | float) -> Tensor:
+    """`value` with the dtype and device of x. A number is not copied there, which would wait for the device."""
+    if isinstance(value, (int, float)):
+        return x.new_full((), value)
+    return torch.as_tensor(value, dtype=x.dtype, device=x.device)

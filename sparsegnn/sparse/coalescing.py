@@ -9,7 +9,7 @@ from sparsegnn.pattern import AnyStructure, Pattern, Structure, Traced, resolve,
 from sparsegnn.pattern.modes import ON_HOST
 from sparsegnn.sparse.formats import is_diagonal, on_cpu_kernels
 from sparsegnn.sparse.matrix import SparseMatrix
-from sparsegnn.sparse.segments import add_into
+from sparsegnn.sparse.segments import add_into, take
 
 
 class Merge(NamedTuple):
@@ -51,7 +51,7 @@ def values_at(A: SparseMatrix, pattern: Pattern) -> Tensor:
     A = coalesce(A)
     places, found = locate(structure_of(pattern), structure_of(A.pattern))
     padded = torch.cat([A.val, A.val.new_zeros((1, *A.val.shape[1:]))])
-    return padded.index_select(0, torch.where(found, places, A.nnz))
+    return take(padded, torch.where(found, places, A.nnz))
 
 
 def keys_of(structure: AnyStructure) -> Tensor:

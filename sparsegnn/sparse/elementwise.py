@@ -13,7 +13,7 @@ from sparsegnn.sparse.conditions import provided
 from sparsegnn.sparse.formats import is_diagonal, on_cpu_kernels, unchecked
 from sparsegnn.sparse.matrix import Scalar, SparseMatrix, require_matrix, val_like
 from sparsegnn.sparse.pairs import for_pair
-from sparsegnn.sparse.segments import spread
+from sparsegnn.sparse.segments import spread, take
 
 
 def add(A: SparseMatrix, B: SparseMatrix) -> SparseMatrix:
@@ -54,7 +54,7 @@ def div(A: SparseMatrix, B: SparseMatrix | Scalar) -> SparseMatrix:
     places = provided(
         found.all() & used.all(), places, "to divide, both must have entries at the same positions"
     )
-    return val_like(A, A.val / divisor.val.index_select(0, places))
+    return val_like(A, A.val / take(divisor.val, places))
 
 
 def power(A: SparseMatrix, scalar: Scalar) -> SparseMatrix:

@@ -18,6 +18,11 @@ def add_into(slots: Tensor, size: int, val: Tensor) -> Tensor:
     return sums.to(val.dtype)
 
 
+def take(val: Tensor, slots: Tensor) -> Tensor:
+    """val[slots], for slots that may repeat. Its backward is the sum that `add_into` would choose."""
+    return val.index_select(0, slots) if val.is_cpu else val[slots]
+
+
 def spread(pattern: Pattern, per_row: Tensor, like: Tensor) -> Tensor:
     """`per_row[row[e]]` for each entry, shaped to broadcast against the values `like`."""
     if per_row.device != pattern.device:

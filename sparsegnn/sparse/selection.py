@@ -10,7 +10,7 @@ from sparsegnn.pattern.pattern import check_index
 from sparsegnn.sparse.conditions import in_range, provided
 from sparsegnn.sparse.formats import csr_of, unchecked
 from sparsegnn.sparse.matrix import Ids, SparseMatrix
-from sparsegnn.sparse.segments import add_into, entries_in, ranks
+from sparsegnn.sparse.segments import add_into, entries_in, ranks, take
 
 
 def select_rows(A: SparseMatrix, index: Ids) -> SparseMatrix:
@@ -32,16 +32,18 @@ def sample_rows(A: SparseMatrix, fanout: int, ids: Ids | None, replace: bool, bi
     if bias and A.val.dim() != 1:
         raise ValueError(f"bias=True needs one number for each entry, got val of shape {list(A.val.shape)}")
     count, (place, entries) = rows.shape[0], entries_in(A.pattern, rows)
-    weights = torch.ones_like(place, dtype=torch.float64)
+    weights = A.val.detach()[entries] if bias else torch.ones_like(place)
+    if not place.is_cuda:  # the draws need float64, which devices such as MPS lack
+        place, entries, weights = place.cpu(), entries.cpu(), weights.cpu()
+    weights = weights.double()
     if bias:
-        weights = A.val.detach()[entries].double()
         valid = ((weights >= 0) & weights.isfinite()).all()
         weights = provided(valid, weights, "bias=True needs values that are finite and at least 0")
         place, entries, weights = (x[weights > 0] for x in (place, entries, weights))
     if fanout >= 0:
         drawn = _with_repeats(place, weights, count, fanout) if replace else _distinct(place, weights, fanout)
         place, entries = place[drawn], entries[drawn]
-    return _picked(A, count, place, entries)
+    return _picked(A, count, place.to(A.device), entries.to(A.device))
 
 
 def compact_rows(A: SparseMatrix, leading_indices: Ids | None) -> tuple[SparseMatrix, Tensor]:
@@ -76,7 +78,7 @@ def _with_repeats(place: Tensor, weights: Tensor, groups: int, fanout: int) -> T
 
 def _picked(A: SparseMatrix, rows: int, place: Tensor, entries: Tensor) -> SparseMatrix:
     structure = unchecked(place, structure_of(A.pattern).col[entries], (rows, A.shape[1]))
-    return SparseMatrix(Pattern.wrap(structure), A.val.index_select(0, entries))
+    return SparseMatrix(Pattern.wrap(structure), take(A.val, entries))
 
 
 def _row_ids(name: str, ids: Any, A: SparseMatrix) -> Tensor:

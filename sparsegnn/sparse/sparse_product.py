@@ -16,7 +16,7 @@ from sparsegnn.sparse.coalescing import merge_of
 from sparsegnn.sparse.formats import is_diagonal, on_cpu_kernels, unchecked
 from sparsegnn.sparse.matrix import SparseMatrix, require_matrix, val_like
 from sparsegnn.sparse.pairs import for_pair
-from sparsegnn.sparse.segments import add_into, entries_in, spread
+from sparsegnn.sparse.segments import add_into, entries_in, spread, take
 
 Triple = tuple[Structure, Structure, Structure]  # A, B and C
 
@@ -50,7 +50,7 @@ def spspmm(A: SparseMatrix, B: SparseMatrix) -> SparseMatrix:
         val = _Derivative.apply((a, b, c), 2, left, right)
     else:
         c, in_a, in_b, in_c = for_pair("terms", a, b, lambda: _terms(a, b))
-        val = add_into(in_c, c.nnz, left.index_select(0, in_a) * right.index_select(0, in_b))
+        val = add_into(in_c, c.nnz, take(left, in_a) * take(right, in_b))
     return SparseMatrix(Pattern.wrap(c), val.to(dtype))
 
 
@@ -100,6 +100,4 @@ def _by_terms(triple: Triple, which: int, first: Tensor, second: Tensor) -> Tens
     """`_Derivative` in plain torch, for gradients that are not plain memory."""
     places = list(for_pair("terms", triple[0], triple[1], lambda: _terms(triple[0], triple[1]))[1:])
     slots = places.pop(which)
-    return add_into(
-        slots, triple[which].nnz, first.index_select(0, places[0]) * second.index_select(0, places[1])
-    )
+    return add_into(slots, triple[which].nnz, take(first, places[0]) * take(second, places[1]))

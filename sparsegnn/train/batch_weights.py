@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from sparsegnn.sparse.segments import add_into, take
+
 
 class BatchWeights:
     """Edge weights for a batch, such that a layer that normalises by degree finds the whole graph's degrees.
@@ -18,11 +20,9 @@ class BatchWeights:
             return
         target = edge_index[1]
         loops = (edge_index[0] == target).nonzero()[:, 0]
-        total = (
-            degree.float() if weight is None else weight.new_zeros(len(degree)).index_add(0, target, weight)
-        )
+        total = degree.float() if weight is None else add_into(target, len(degree), weight)
         own = torch.ones(len(loops)) if weight is None else weight[loops]
-        self.others = total.index_add(0, target[loops], own, alpha=-1)  # [N]
+        self.others = total - add_into(target[loops], len(total), own)  # [N]
         last = torch.full_like(total, -1, dtype=torch.int64)  # of repeated loops, the layers keep the last
         last.scatter_reduce_(0, target[loops], torch.arange(len(loops), device=loops.device), "amax")
         self.loop = torch.cat([own, own.new_ones(1)])[last]  # [N]
@@ -37,9 +37,9 @@ class BatchWeights:
         source, target, others = source[kept], target[kept], self.others[n_id]
         values = torch.ones(len(source)) if values is None else values[kept]
         rows = target.to(values.device)
-        sampled = torch.zeros_like(others).index_add(0, rows, values)
+        sampled = add_into(rows, len(others), values)
         bare = sampled == 0
-        values = values * (others / sampled.masked_fill(bare, 1)).index_select(0, rows)
+        values = values * take(others / sampled.masked_fill(bare, 1), rows)
         diagonal = torch.arange(nodes)
         loops = self.loop[n_id] + others * bare
         return torch.cat([source, diagonal]), torch.cat([target, diagonal]), torch.cat([values, loops])

@@ -65,9 +65,8 @@ def launch(kernel: Any, tile: Tile, items: int, first: Tensor, *args: Any) -> No
     """Give each item a lane of `kernel(first, *args, tile)`, on the current stream of `first`'s GPU."""
     if not items:
         return
-    device = first.get_device()
-    if device >= 0 and device != torch.cuda.current_device():
-        with torch.cuda.device(device):
+    if first.is_cuda and first.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(first.device):
             return launch(kernel, tile, items, first, *args)
     kernel[(-(-items // tile.lanes) * tile.count,)](first, *args, tile, num_warps=tile.warps)
 

@@ -6,6 +6,7 @@ from sparsegnn.nn.adjacency import Adjacency
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.nn.layer import Layer
 from sparsegnn.nn.linear import Features, all_map_first, dense, linear
+from sparsegnn.ops.checks import beside
 from sparsegnn.ops.linear import row_sums
 
 
@@ -55,11 +56,7 @@ class ChebConv(Layer, torch_geometric.nn.ChebConv):
                 scale = outgoing.degree_power(-0.5 if symmetric else -1.0)
                 off, diagonal = outgoing.scaled(scale, scale if symmetric else None), outgoing.full(nodes, 1)
             values = torch.cat([-off.weights(), diagonal])
-            largest = (
-                2 * values.max()
-                if lambda_max is None
-                else torch.as_tensor(lambda_max, dtype=values.dtype, device=values.device)
-            )
+            largest = 2 * values.max() if lambda_max is None else beside(values, lambda_max)
             if batch is not None and largest.numel() > 1:
                 largest = largest[batch][structure.with_loops().row.long()]
             identity = torch.cat([outgoing.full(structure.nnz, 0), outgoing.full(nodes, 1)])
