@@ -93,6 +93,17 @@ def test_a_step_replays_from_a_cuda_graph(name, used):
     assert_same(results, step(name, pattern, x, w))
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_capture_refuses_an_edge_index():
+    edge_index = torch.randint(9, (2, 30), device="cuda")
+    Pattern.from_edge_index(edge_index, 9)
+    with (
+        pytest.raises(RuntimeError, match="build a Pattern before"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        Pattern.from_edge_index(edge_index, 9)
+
+
 def test_each_replay_draws_new_dropout():
     pattern, x, _ = problem()
     graph = torch.cuda.CUDAGraph()

@@ -12,6 +12,7 @@ from oracles import random_entries
 
 from sparsegnn.kernels import backend_for
 from sparsegnn.nn import SparseLinear, TrainableSparseMatrix
+from sparsegnn.pattern import cache
 
 close = torch.testing.assert_close
 
@@ -130,18 +131,31 @@ def test_inference_mode_and_the_meta_device(make):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_pattern_is_checked_only_after_a_write(monkeypatch, compiled):
-    module, kernels, checks = copy.deepcopy(trainable()), backend_for(X.device), []
+@pytest.mark.parametrize(
+    "alias", [lambda x: x, lambda x: x.data, torch.Tensor.numpy], ids=["plain", "data", "numpy"]
+)
+def test_every_write_to_the_indices_is_seen(compiled, alias):
+    module = trainable()
     run = torch.compile(module, fullgraph=True, backend="aot_eager") if compiled else module
-    run(X)
-    with monkeypatch.context() as patch:
-        patch.setattr(kernels, "same_indices", lambda *_: checks.append(1))
-        run(X).sum().backward()
-    assert not checks
-    module.indices[1] = 4
-    close(run(X), module.matrix().sum(1) * 4)
-    module.indices[0, 0] = 6
+    indices, sums = alias(module.indices), run(torch.ones(5))
+    assert module.pattern.structure.memo is module.pattern.structure.memo  # unchanged, it is not sorted again
+    indices[1] = 4
+    close(run(X), sums * 4)
+    indices[0, 0] = 6
     with pytest.raises(IndexError, match="6, outside"):
+        run(X)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_capture_takes_the_pattern_that_was_last_checked(monkeypatch, compiled):
+    module = copy.deepcopy(trainable())
+    run = torch.compile(module, fullgraph=True, backend="aot_eager") if compiled else module
+    before = run(X)
+    monkeypatch.setattr(cache, "capturing", lambda _: True)
+    monkeypatch.setattr(backend_for(X.device), "same_indices", None)  # which would wait for the device
+    close(run(X), before)
+    module.indices[1] = 4
+    with pytest.raises(RuntimeError, match="while a CUDA graph is being captured"):
         run(X)
 
 

@@ -30,7 +30,7 @@ class StoredPattern(torch.nn.Module):
 
     @property
     def pattern(self) -> Pattern:
-        """Checked and sorted once, and again only after `indices` is replaced or written to."""
+        """Compared with `indices` on every use, and checked and sorted again only if they differ."""
         indices = self.indices
         if tracing() or (transformed() and is_batched(indices)):  # the latter: an ensemble under vmap
             return Pattern.wrap(Traced(indices[0], indices[1], *self.shape))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.pattern import tracing, transformed
-from sparsegnn.pattern.modes import ON_HOST
+from sparsegnn.pattern.modes import ON_HOST, capturing
 
 
 def positive(x: Tensor, message: str) -> Tensor:
@@ -15,7 +15,7 @@ def positive(x: Tensor, message: str) -> Tensor:
 
 
 def _positive(x: Tensor, message: str) -> Tensor:
-    if x.numel() and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if x.numel() and not capturing(x):
         plain = torch.func.debug_unwrap(x)
         if bool((plain < 0).any()):
             place = (plain < 0).nonzero()[0]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.kernels import backend_for
-from sparsegnn.pattern.modes import lasting, unwrapped
+from sparsegnn.pattern.modes import capturing, lasting, unwrapped
 from sparsegnn.pattern.structure import Memo, Structure, check_size
 
 # Slices of one long tensor share its storage, and must not pile up while it lives.
@@ -37,6 +37,11 @@ def _private_key(row: Tensor, col: Tensor, shape: tuple[int, int]) -> tuple[obje
 def checked(row: Tensor, col: Tensor, shape: tuple[int, int]) -> Structure:
     """A new structure on private copies of the indices."""
     check_size(shape, row.shape[0])
+    if capturing(row):
+        raise RuntimeError(
+            "indices cannot be checked while a CUDA graph is being captured: build a Pattern before and pass "
+            "that, or run a module that owns its pattern once before"
+        )
     row, col = unwrapped(row), unwrapped(col)
     copies = lasting(lambda: backend_for(row.device).copy_indices(row, col, shape))
     if copies is None:
@@ -64,7 +69,7 @@ def cached(row: Tensor, col: Tensor, shape: tuple[int, int], owner: object = Non
     first, second, size = (col, row, (shape[1], shape[0])) if flip else (row, col, shape)
     recent = _seen.setdefault(first.untyped_storage() if owner is None else owner, {})
     key = (first.data_ptr(), second.data_ptr(), first.shape[0], *size)
-    known = recent.pop(key, None)
+    known = None if capturing(row) else recent.pop(key, None)
     if known is not None and lasting(lambda: backend_for(row.device).same_indices(known, first, second)):
         recent[key], found = known, known.T if flip else known
     else:
@@ -81,11 +86,11 @@ def claim(indices: Tensor) -> None:
 
 
 def owned(indices: Tensor, shape: tuple[int, int]) -> Structure:
-    """`cached` for a module's [2, E] buffer. It is compared only after torch has recorded a write to it."""
+    """`cached` for a module's [2, E] buffer. A CUDA graph takes it as it was on its last use before capture."""
     if indices.is_inference():  # which has no version
         return cached(indices[0], indices[1], shape)
     storage, stamp = indices.untyped_storage(), (indices._version, indices.shape, shape)
-    entry = _owned.get(storage)
+    entry = _owned.get(storage) if capturing(indices) else None
     if entry is None or entry[0] != stamp or entry[1]() is not indices:
         entry = _owned[storage] = stamp, ref(indices), cached(indices[0], indices[1], shape)
     return entry[2]

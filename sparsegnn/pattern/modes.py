@@ -32,6 +32,11 @@ def transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def capturing(x: Tensor) -> bool:
+    """Whether work on x goes into a CUDA graph. Nothing is computed until the replay, so nothing can be read."""
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def smaller(a: int, b: int) -> int:
     """`min` that leaves symbolic sizes free. Dynamo in torch 2.11 refuses `sym_min` of two constants."""
     return min(a, b) if torch.compiler.is_dynamo_compiling() else torch.sym_min(a, b)
