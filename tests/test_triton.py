@@ -78,11 +78,11 @@ def test_scales_and_addend_count_once_in_a_hub(backend, addend):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_triton_kernels_compile(capability):
     script = Path(__file__).with_name("compile_triton.py")
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(script.parent.parent)}
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(
         [sys.executable, script, str(capability)], env=environment, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "triton/" not in done.stderr, done.stderr  # nor any warning from it
     assert set(done.stdout.split()) == {
         "_reduce_rows", "_reduce_pairs", "_normalize", "_attend", "_by_rows", "_by_columns",
     }  # fmt: skip

@@ -68,7 +68,9 @@ def launch(kernel: Any, tile: Tile, items: int, first: Tensor, *args: Any) -> No
     if first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
             return launch(kernel, tile, items, first, *args)
-    kernel[(-(-items // tile.lanes) * tile.count,)](first, *args, tile, num_warps=tile.warps)
+    programs = -(-items // tile.lanes) * tile.count
+    # Triton 3.9 warns that fused multiply-adds will stop being its default.
+    kernel[(programs,)](first, *args, tile, num_warps=tile.warps, enable_fp_fusion=True)
 
 
 def dense(x: Tensor | None) -> Tensor | None:
