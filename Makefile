@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test lint bench setup
+.PHONY: run test lint bench gpu setup
 
 run: $(READY)
 	$(BIN)/sparsegnn train
@@ -19,6 +19,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: $(READY)
+	PYTHON=$(BIN)/python .ci/gpu $(ARGS)
 
 setup: $(READY)
 

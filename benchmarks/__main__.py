@@ -14,6 +14,10 @@ from benchmarks import report
 from benchmarks.measure import measure
 from benchmarks.registry import SUITES, Settings
 
+# What runs on a GPU unless the arguments say otherwise: from graphs bound by launches to one that PyG cannot hold.
+GPU_SUITES = ["epoch", "spmm", "sddmm", "trainable_spmm", "attention"]
+GPU_GRAPHS = ["cora", "skewed-20k-1100k", "skewed-170k-2300k", "skewed-2m-100m"]
+
 
 def main() -> None:
     os.environ.setdefault("DGLBACKEND", "pytorch")
@@ -22,16 +26,20 @@ def main() -> None:
         import_module(f"benchmarks.cases.{module.name}")
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; on the CPU all by default")
     parser.add_argument(
         "--graph", action="append", default=[], help="a file, a bundled set, or skewed-NODES-EDGES"
     )
     parser.add_argument("--width", action="append", default=[], type=int)
     parser.add_argument("--match", default="", help="a regular expression for 'group, case'")
-    parser.add_argument("--device", default="cpu", type=torch.device)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", type=torch.device)
     parser.add_argument("--dtype", default="float32", choices=["float32", "float64", "bfloat16", "float16"])
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--compiled", action="store_true", help="also time PyG under torch.compile")
+    parser.add_argument(
+        "--compiled",
+        action=argparse.BooleanOptionalAction,
+        help="also time compiled PyG; on for a GPU",
+    )
     parser.add_argument("--seconds", type=float, default=0.25, help="to spend on each contender of a case")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks.md"))
     options = parser.parse_args()
@@ -39,12 +47,17 @@ def main() -> None:
         parser.error(f"no suite is named {', '.join(unknown)}")
 
     torch.set_num_threads(options.threads)
+    on_gpu = options.device.type == "cuda"
     settings = Settings(
-        options.device, options.graph, options.width, getattr(torch, options.dtype), options.compiled
+        options.device,
+        options.graph or (GPU_GRAPHS if on_gpu and not options.suites else []),
+        options.width,
+        getattr(torch, options.dtype),
+        on_gpu if options.compiled is None else options.compiled,
     )
     print(report.machine(options.device))
     rows: list[report.Row] = []
-    for name in options.suites or SUITES:
+    for name in options.suites or (GPU_SUITES if on_gpu else SUITES):
         torch.manual_seed(0)
         for case in SUITES[name](settings):
             if re.search(options.match, f"{case.group}, {case.name}"):

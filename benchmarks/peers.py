@@ -12,9 +12,13 @@ from benchmarks.registry import Run
 _PER_EDGE_BYTES = {"cpu": 1.6e9, "cuda": 12e9}
 
 
-def fits(graph: Graph, width: int) -> bool:
-    """Whether there is memory for PyG's several tensors of [E, width]."""
-    return graph.edges * width * 4 < _PER_EDGE_BYTES[graph.edge_index.device.type]
+def fits(graph: Graph, width: int, compiled: bool = False) -> bool:
+    """Whether there is memory for PyG's several tensors of [E, width].
+
+    Compiling may fuse them away. A GPU that runs out only raises an error, so there it is always worth a try.
+    """
+    device = graph.edge_index.device.type
+    return (compiled and device == "cuda") or graph.edges * width * 4 < _PER_EDGE_BYTES[device]
 
 
 def row_order(graph: Graph) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 from torch.nn import Module
+from torch_geometric.utils import add_self_loops
 
 import sparsegnn
 from benchmarks import dgl_layers, peers
@@ -59,7 +60,7 @@ def step(
 ) -> Run:
     """Forward and backward for x and all parameters. The output and the gradient of x are compared."""
     features = (x, x) if isinstance(layer, pyg.GCN2Conv) else (x,)
-    forward = partial(call or layer, *features)
+    forward = partial(layer if call is None else call, *features)
     with torch.no_grad():
         shape = forward(graph()).shape
     grad = torch.randn(shape, generator=torch.Generator(x.device).manual_seed(0), device=x.device).to(x.dtype)
@@ -71,9 +72,12 @@ def _contenders(settings: Settings, graph: Graph, name: str, layer: Module, x: T
         given, own = form(), copy.deepcopy(layer)
         return step(own, x, lambda: given, prepare(own))
 
-    def compiled(layer: Module) -> Module:
+    def compiled() -> Run:
+        own, edge_index = copy.deepcopy(layer), graph.edge_index
+        if name in ("GAT", "GATv2"):  # whose search for self-loops would break the compiled graph
+            own.add_self_loops, edge_index = False, add_self_loops(edge_index, num_nodes=graph.nodes)[0]
         torch.compiler.reset()
-        return torch.compile(layer, dynamic=False)
+        return step(own, x, lambda: edge_index, torch.compile(own, dynamic=False))
 
     def with_csr() -> Run:
         own, values = copy.deepcopy(layer), torch.ones(graph.edges, dtype=x.dtype, device=x.device)
@@ -97,8 +101,8 @@ def _contenders(settings: Settings, graph: Graph, name: str, layer: Module, x: T
     contenders = {OURS: partial(on, pattern if x.is_cuda else lambda: graph.edge_index, sparsegnn.accelerate)}
     if peers.fits(graph, x.shape[1]):
         contenders["PyG"] = partial(on, lambda: graph.edge_index)
-        if settings.compiled:
-            contenders["PyG compiled"] = partial(on, lambda: graph.edge_index, compiled)
+    if settings.compiled and peers.fits(graph, x.shape[1], compiled=True):
+        contenders["PyG compiled"] = compiled
     if layer.fuse and name != "SAGE (max)":  # whose sparse forms do not share the gradient among ties
         contenders["PyG CSR"] = with_csr
         if settings.has("torch_sparse"):

@@ -41,7 +41,7 @@ class Inputs:
         usable = {
             "torch": True,
             "pyg": peers.fits(self.graph, self.width),
-            "compiled": peers.fits(self.graph, self.width) and self.settings.compiled,
+            "compiled": self.settings.compiled and peers.fits(self.graph, self.width, compiled=True),
             "dgl": self.settings.has("dgl"),
             "torch_sparse": self.settings.has("torch_sparse"),
         }
