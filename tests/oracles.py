@@ -2,7 +2,7 @@
 
 import torch
 
-from sparsegnn import Pattern
+from sparsegnn import Pattern, ops
 
 
 def random_entries(rows, cols, nnz, seed=0):
@@ -92,3 +92,16 @@ def assert_matches(ours, oracle, inputs):
     for got, want in zip(actual, wanted, strict=True):
         size = max(float(want.detach().abs().max()), 1) if want.numel() else 1
         torch.testing.assert_close(got.double(), want, rtol=0, atol=TOLERANCE[out.dtype] * size)
+
+
+# Every operator, as a function of a square pattern, features [N, H, F] and values [E, H].
+OPERATORS = {
+    "sum": lambda p, x, w: ops.spmm(p, w, x),
+    "mean": lambda p, x, w: ops.spmm(p, w[:, 0], x, "mean"),
+    "max": lambda p, x, w: ops.spmm(p, w, x, "max"),
+    "sddmm": lambda p, x, w: ops.sddmm(p, x, x.flip(1)) * w,
+    "softmax": lambda p, x, w: ops.edge_softmax(p, ops.gatv2_scores(p, x, x.flip(1), x[0]) + w),
+    "dot": lambda p, x, w: ops.dot_attention(p, x, x.flip(1), x, edge_bias=w),
+    "gat": lambda p, x, w: ops.gat_attention(p, x[..., 0], x[..., 1], x, edge_bias=w),
+    "gatv2": lambda p, x, w: ops.gatv2_attention(p, x, x.flip(1), x[0], edge_bias=w),
+}

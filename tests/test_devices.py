@@ -37,7 +37,10 @@ def _no_float64(monkeypatch):
 
 
 @contextmanager
-def never_waiting():
+def never_waiting(accelerator):
+    if accelerator.name != "triton":  # the plain-torch kernels make no such promise
+        yield
+        return
     if simulation:
         simulation.may_wait = False
     elif torch.cuda.is_available():
@@ -89,7 +92,7 @@ def test_layers(accelerator, name, options):
         given = {key: x.to(device, copy=True).requires_grad_() for key, x in ({"x": x} | arguments).items()}
         inputs = [*given.values(), *own.parameters(), learned.raw_weight]
         pattern = Pattern.from_edge_index(edge_index.to(device), NODES)
-        with never_waiting():
+        with never_waiting(accelerator):
             results = with_gradients(call(own, graph=pattern, **given), inputs)
         return results + (with_gradients(call(own, graph=learned, **given), inputs) if weighted else ())
 
@@ -103,7 +106,7 @@ def test_chebyshev_with_given_eigenvalues(accelerator):
         own, features = copy.deepcopy(layer).to(device), x.to(device)
         pattern = Pattern.from_edge_index(edge_index.to(device), NODES)
         each, batch = torch.tensor([2.0, 3.0], device=device), torch.arange(NODES, device=device) % 2
-        with never_waiting():
+        with never_waiting(accelerator):
             out = own(features, pattern, lambda_max=2.5) + own(features, pattern, None, batch, each)
             return with_gradients(out, list(own.parameters()))
 

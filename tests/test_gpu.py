@@ -2,23 +2,13 @@
 
 import pytest
 import torch
-from oracles import random_pattern
+from oracles import OPERATORS, random_pattern
 
 import sparsegnn
 from sparsegnn import Pattern, ops
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
-OPERATORS = {
-    "sum": lambda p, x, w: ops.spmm(p, w, x),
-    "mean": lambda p, x, w: ops.spmm(p, w[:, 0], x, "mean"),
-    "max": lambda p, x, w: ops.spmm(p, w, x, "max"),
-    "sddmm": lambda p, x, w: ops.sddmm(p, x, x.flip(1)) * w,
-    "softmax": lambda p, x, w: ops.edge_softmax(p, ops.gatv2_scores(p, x, x.flip(1), x[0]) + w),
-    "dot": lambda p, x, w: ops.dot_attention(p, x, x.flip(1), x, edge_bias=w),
-    "gat": lambda p, x, w: ops.gat_attention(p, x[..., 0], x[..., 1], x, edge_bias=w),
-    "gatv2": lambda p, x, w: ops.gatv2_attention(p, x, x.flip(1), x[0], edge_bias=w),
-}
 each_operator = pytest.mark.parametrize("name", OPERATORS)
 
 
