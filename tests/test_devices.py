@@ -24,6 +24,8 @@ NODES = 11
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="the other tests have a device")
 @pytest.mark.parametrize("name", ["reference", "triton"])
 def test_on_a_simulated_device(name):
+    if name == "triton":
+        pytest.importorskip("triton")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", name]
     done = subprocess.run(command, env=os.environ | {"SIMULATE_DEVICE": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
