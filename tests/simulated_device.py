@@ -2,7 +2,7 @@
 
 Its tensors live in host memory and torch's CPU kernels compute on them, but it has a GPU's hazards: NumPy cannot
 read it, operators refuse to mix it with the CPU, scattered sums add up in any order, and the host has to wait
-for its numbers. It has no streams, graphs or sparse layouts, and says nothing about speed.
+for its numbers. It has no streams, graphs, sparse layouts or forward AD, and says nothing about speed.
 """
 
 import ctypes

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+import torch_geometric.nn as pyg
 from layer_cases import OPTIONS, WIDTH, build, call, extras, messy_graph, takes
 from training_graphs import communities
 
@@ -113,6 +114,17 @@ def test_chebyshev_with_given_eigenvalues(accelerator):
             return with_gradients(out, list(own.parameters()))
 
     assert_as_on_the_cpu(accelerator, compute)
+
+
+def test_an_exported_layer_under_torch_func(accelerator):
+    layer, edge_index = nn.SimpleConv("mean"), messy_graph(device=accelerator.device)
+    x = torch.randn(NODES, WIDTH, device=accelerator.device)
+    exported = torch.export.export(layer, (x, edge_index)).module()
+
+    def gradient(forward):
+        return torch.func.grad(lambda x: forward(x, edge_index).square().sum())(x)
+
+    torch.testing.assert_close(gradient(exported), gradient(pyg.SimpleConv("mean")))
 
 
 ALGEBRA = {

@@ -20,6 +20,8 @@ from sparsegnn.pattern.modes import ON_HOST, is_batched_gradient, unwrapped
 _HANDLE = "Tensor row, Tensor col, SymInt rows, SymInt cols, str steps, SymInt kept, str backend"
 _HANDLE_SIZE = 7
 _LIBRARY = torch.library.Library("sparsegnn", "FRAGMENT")
+# One for each kind of device: `custom_op` has taken the key that stands for them all.
+_AUTOGRAD_KEYS = [f"Autograd{kind}" for kind in ("CPU", "CUDA", "MPS", "XPU", "HPU", "XLA", "PrivateUse1")]
 
 
 class Operator:
@@ -73,7 +75,7 @@ class Operator:
                 return getattr(DIFFERENTIABLE, name)(structure, *args[_HANDLE_SIZE:])
             return recorded.call_boxed(keys, *args)
 
-        for key in "AutogradCPU", "AutogradCUDA":
+        for key in _AUTOGRAD_KEYS:
             _LIBRARY.impl(
                 name, partial(autograd, torch.library.get_kernel(self.library_op, key)), key, with_keyset=True
             )
