@@ -5,14 +5,14 @@ from torch import Tensor
 
 from sparsegnn.kernels import sum_dtype
 from sparsegnn.pattern import AnyStructure
+from sparsegnn.pattern.pattern import check_dense
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 def check(structure: AnyStructure, name: str, x: Tensor, *shapes: tuple[int | str, ...]) -> None:
     """Require a dense floating tensor beside the pattern, in one of `shapes`; a letter admits any size."""
-    if not isinstance(x, Tensor) or x.layout is not torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, got {getattr(x, 'layout', type(x).__name__)}")
+    check_dense(name, x)
     if x.dtype not in _FLOATS:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
     if x.device != structure.device:

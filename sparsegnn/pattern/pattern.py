@@ -104,12 +104,7 @@ def structure_of(pattern: Pattern) -> AnyStructure:
 
 def structure_of_edges(edge_index: Tensor, shape: tuple[int, int]) -> AnyStructure:
     """The cached structure of `edge_index`, with targets as rows."""
-    check_index("edge_index", edge_index)
-    if edge_index.dim() != 2 or edge_index.shape[0] != 2:
-        raise ValueError(f"edge_index must have shape [2, E], got {list(edge_index.shape)}")
-    if hasattr(edge_index, "as_tensor"):  # PyG's EdgeIndex
-        edge_index = edge_index.as_tensor()
-    col, row = edge_index.unbind()
+    col, row = index_pairs("edge_index", edge_index).unbind()
     return Traced(row, col, *shape) if tracing() or row.is_meta else cached(row, col, shape)
 
 
@@ -128,11 +123,21 @@ def _check_entries(row: Tensor, col: Tensor) -> None:
         raise ValueError(f"row is on {row.device} but col is on {col.device}")
 
 
+def index_pairs(name: str, indices: Tensor) -> Tensor:
+    """`indices` as a plain [2, E] tensor."""
+    check_index(name, indices)
+    if indices.dim() != 2 or indices.shape[0] != 2:
+        raise ValueError(f"{name} must have shape [2, E], got {list(indices.shape)}")
+    return indices.as_tensor() if hasattr(indices, "as_tensor") else indices  # PyG's EdgeIndex
+
+
+def check_dense(name: str, x: Tensor) -> None:
+    if not isinstance(x, Tensor) or x.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got {getattr(x, 'layout', type(x).__name__)}")
+
+
 def check_index(name: str, index: Tensor) -> None:
-    if not isinstance(index, Tensor) or index.layout is not torch.strided:
-        raise TypeError(
-            f"{name} must be a dense tensor, got {getattr(index, 'layout', type(index).__name__)}"
-        )
+    check_dense(name, index)
     if index.dtype is not torch.int64 and index.dtype is not torch.int32:
         raise TypeError(f"{name} must have dtype torch.int64 or torch.int32, got {index.dtype}")
 

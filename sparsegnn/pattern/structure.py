@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.kernels import Csr, backend_for
-from sparsegnn.pattern.modes import lasting
+from sparsegnn.pattern.modes import capturing, lasting
 
 Result = TypeVar("Result")
 
@@ -50,16 +50,16 @@ class Structure:
         found = memo.get((key, self.flipped), _MISSING)
         if found is _MISSING:
             found = lasting(build)
+            if capturing(self.row):  # nothing is computed until the replay
+                return found
             if self.row.is_cuda:
-                if torch.cuda.is_current_stream_capturing():  # nothing is computed until the replay
-                    return found
                 memo.pending = (*memo.pending, torch.cuda.current_stream(self.row.device).record_event())
             found = memo.setdefault((key, self.flipped), found)
         return found
 
     def _await_builds(self) -> None:
         """Order this CUDA stream after builds that another stream has not finished."""
-        if not torch.cuda.is_current_stream_capturing():
+        if not capturing(self.row):
             self.memo.pending = tuple(event for event in self.memo.pending if not event.query())
             for event in self.memo.pending:
                 torch.cuda.current_stream(self.row.device).wait_event(event)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparsegnn.pattern import AnyStructure, Pattern, Structure, Traced, resolve, structure_of
 from sparsegnn.pattern.modes import ON_HOST
+from sparsegnn.sparse import runs
 from sparsegnn.sparse.formats import is_diagonal, on_cpu_kernels
 from sparsegnn.sparse.matrix import SparseMatrix
 from sparsegnn.sparse.segments import add_into, take
@@ -69,8 +70,6 @@ def from_keys(keys: Tensor, shape: tuple[int, int]) -> Structure:
 
 def _merge(structure: Structure) -> Merge | None:
     if on_cpu_kernels(structure):
-        from sparsegnn.sparse import runs  # Numba takes a while to import
-
         split = runs.run_length(structure, 0)
         if split == structure.nnz:
             return None

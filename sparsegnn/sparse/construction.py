@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsegnn.pattern import Pattern
 from sparsegnn.pattern.modes import smaller
-from sparsegnn.pattern.pattern import check_index, check_shape, structure_of_entries
+from sparsegnn.pattern.pattern import check_index, check_shape, index_pairs, structure_of_entries
 from sparsegnn.sparse.formats import Origin, from_compressed, unchecked
 from sparsegnn.sparse.matrix import SparseMatrix
 
@@ -73,14 +73,6 @@ def _from_origin(origin: Origin, val: Tensor | None, shape: Shape | None) -> Spa
     size = (extent("row", row), extent("col", col)) if shape is None else shape
     pattern = Pattern.wrap(structure_of_entries(row, col, size))
     return SparseMatrix(pattern, or_ones(val, pattern), origin=origin)
-
-
-def index_pairs(name: str, indices: Tensor) -> Tensor:
-    """`indices` as a plain [2, E] tensor."""
-    check_index(name, indices)
-    if indices.dim() != 2 or indices.shape[0] != 2:
-        raise ValueError(f"{name} must have shape [2, E], got {list(indices.shape)}")
-    return indices.as_tensor() if hasattr(indices, "as_tensor") else indices  # PyG's EdgeIndex
 
 
 def extent(name: str, index: Tensor) -> int:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from sparsegnn.pattern import Pattern
-from sparsegnn.sparse.construction import extent, from_coo, index_pairs, or_ones
+from sparsegnn.pattern.pattern import index_pairs
+from sparsegnn.sparse.construction import extent, from_coo, or_ones
 from sparsegnn.sparse.matrix import SparseMatrix, require_matrix
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.pattern import AnyStructure, Pattern, Structure, structure_of
+from sparsegnn.sparse import runs
 from sparsegnn.sparse.coalescing import coalesce, locate
 from sparsegnn.sparse.conditions import provided
 from sparsegnn.sparse.formats import is_diagonal, on_cpu_kernels, unchecked
@@ -142,8 +143,6 @@ def _mul(A: Any, B: Any) -> SparseMatrix:
 
     def build() -> tuple[AnyStructure, Tensor, Tensor]:
         if on_cpu_kernels(first) and on_cpu_kernels(second):
-            from sparsegnn.sparse import runs  # Numba takes a while to import
-
             return runs.intersection(first, second)
         places, found = locate(first, second)
         shared = found.nonzero()[:, 0]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.pattern import Pattern
-from sparsegnn.pattern.pattern import register_tree
+from sparsegnn.pattern.pattern import check_dense, register_tree
 from sparsegnn.sparse import formats
 from sparsegnn.sparse.dynamo import follow_operators
 from sparsegnn.sparse.formats import Origin
@@ -33,8 +33,7 @@ class SparseMatrix:
     def __init__(self, pattern: Pattern, val: Tensor, *, origin: Origin | None = None) -> None:
         if not isinstance(pattern, Pattern):
             raise TypeError(f"expected a Pattern, got {type(pattern).__name__}; see spmatrix")
-        if not isinstance(val, Tensor) or val.layout is not torch.strided:
-            raise TypeError(f"val must be a dense tensor, got {getattr(val, 'layout', type(val).__name__)}")
+        check_dense("val", val)
         nnz = pattern.nnz
         if val.dim() not in (1, 2) or val.shape[0] != nnz:
             raise ValueError(f"val must have shape [{nnz}] or [{nnz}, D], got {list(val.shape)}")

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from sparsegnn import ops
+from sparsegnn.pattern.pattern import check_dense, index_pairs
 from sparsegnn.sparse.batch_product import linear
-from sparsegnn.sparse.construction import index_pairs, spmatrix
+from sparsegnn.sparse.construction import spmatrix
 from sparsegnn.sparse.matrix import SparseMatrix, require_matrix, val_like
 from sparsegnn.sparse.sparse_product import spspmm
 from sparsegnn.sparse.torch_layouts import from_torch_sparse
@@ -20,7 +21,7 @@ def spmm(A: SparseMatrix | Tensor, X: Tensor) -> Tensor:
     """
     A = _as_matrix(A)
     require_matrix(A)
-    _require_dense("X", X)
+    check_dense("X", X)
     cols, heads = A.shape[1], A.val.shape[1:]
     if (
         X.dim() not in ((3,) if heads else (1, 2, 3))
@@ -49,7 +50,7 @@ def matmul(A: SparseMatrix | Tensor, B: SparseMatrix | Tensor) -> Any:
     if isinstance(A, SparseMatrix):
         return spspmm(A, B) if isinstance(B, SparseMatrix) else spmm(A, B)
     if isinstance(B, SparseMatrix):
-        _require_dense("A", A)
+        check_dense("A", A)
         return linear(A, B.pattern.T, _factors(B, A))
     return torch.matmul(A, B)
 
@@ -79,8 +80,8 @@ def masked_matmul(a: Tensor, b: Tensor, mask: Tensor) -> SparseMatrix:
 
     a is [N, M], b is [M, K] and mask is [2, L]. Nothing of size N x K is made, forward or backward.
     """
-    _require_dense("a", a)
-    _require_dense("b", b)
+    check_dense("a", a)
+    check_dense("b", b)
     if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
         raise ValueError(
             f"a and b must have shapes [N, M] and [M, K], got {list(a.shape)} and {list(b.shape)}"
@@ -91,8 +92,8 @@ def masked_matmul(a: Tensor, b: Tensor, mask: Tensor) -> SparseMatrix:
 
 
 def _sampled(A: SparseMatrix, X1: Tensor, X2: Tensor) -> Tensor:
-    _require_dense("X1", X1)
-    _require_dense("X2", X2)
+    check_dense("X1", X1)
+    check_dense("X2", X2)
     rows, cols = A.shape
     if X1.dim() == X2.dim() and X1.dim() in (1, 2, 3):
         a, b = (X1[:, None], X2[:, None]) if X1.dim() == 1 else (X1.movedim(1, -1), X2.movedim(0, -1))
@@ -112,8 +113,3 @@ def _factors(A: SparseMatrix, X: Tensor) -> Tensor:
 
 def _as_matrix(A: Any) -> Any:
     return from_torch_sparse(A) if isinstance(A, Tensor) and A.layout is not torch.strided else A
-
-
-def _require_dense(name: str, X: Tensor) -> None:
-    if not isinstance(X, Tensor) or X.layout is not torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, got {getattr(X, 'layout', type(X).__name__)}")

@@ -12,6 +12,7 @@ from torch import Tensor
 from sparsegnn.kernels import sum_dtype
 from sparsegnn.pattern import AnyStructure, Pattern, Structure, structure_of, transformed
 from sparsegnn.pattern.modes import is_batched_gradient
+from sparsegnn.sparse import gustavson
 from sparsegnn.sparse.coalescing import merge_of
 from sparsegnn.sparse.formats import is_diagonal, on_cpu_kernels, unchecked
 from sparsegnn.sparse.matrix import SparseMatrix, require_matrix, val_like
@@ -44,8 +45,6 @@ def spspmm(A: SparseMatrix, B: SparseMatrix) -> SparseMatrix:
     wide = sum_dtype(dtype) if dtype.is_floating_point else dtype
     left, right = A.val.to(wide), B.val.to(wide)
     if dtype.is_floating_point and on_cpu_kernels(a) and on_cpu_kernels(b) and _row_fits(a, b):
-        from sparsegnn.sparse import gustavson  # Numba takes a while to import
-
         c = for_pair("product", a, b, lambda: gustavson.structure_of_product(a, b))
         val = _Derivative.apply((a, b, c), 2, left, right)
     else:
@@ -72,8 +71,6 @@ class _Derivative(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, triple: Triple, which: int, first: Tensor, second: Tensor) -> Tensor:
-        from sparsegnn.sparse import gustavson
-
         ctx.triple, ctx.which = triple, which
         ctx.save_for_backward(first, second)
         a, b, c = triple
