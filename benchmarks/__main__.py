@@ -19,6 +19,11 @@ GPU_SUITES = ["epoch", "spmm", "sddmm", "trainable_spmm", "attention"]
 GPU_GRAPHS = ["cora", "skewed-20k-1100k", "skewed-170k-2300k", "skewed-2m-100m"]
 
 
+def _compiling_works() -> bool:
+    """TORCH_COMPILE_DISABLE and its like make `torch.compile` do nothing, in silence."""
+    return bool(torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")(torch.zeros(())))
+
+
 def main() -> None:
     os.environ.setdefault("DGLBACKEND", "pytorch")
     warnings.simplefilter("ignore")
@@ -55,6 +60,8 @@ def main() -> None:
         getattr(torch, options.dtype),
         on_gpu if options.compiled is None else options.compiled,
     )
+    if settings.compiled and not _compiling_works():
+        parser.error("torch.compile is disabled, so the compiled peers would run eagerly; pass --no-compiled")
     print(report.machine(options.device))
     rows: list[report.Row] = []
     for name in options.suites or (GPU_SUITES if on_gpu else SUITES):

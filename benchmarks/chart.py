@@ -8,40 +8,44 @@ from matplotlib.figure import Figure
 
 from benchmarks.registry import OURS
 
-GROUPS = [
-    "SpMM forward",
-    "SDDMM forward",
-    "Trainable SpMM, forward + backward",
-    "GCN, SAGE and GIN layers",
-    "GAT, GATv2 and Transformer layers",
-    "The other layers",
-    "A layer on a new graph",
-    "accelerate on PyG's models, training",
-]
+PANELS = {
+    "Against the fastest peer, at its best set-up": {
+        "SpMM forward": "SpMM forward",
+        "SDDMM forward": "SDDMM forward",
+        "Trainable SpMM, forward + backward": "Trainable SpMM, forward + backward",
+        "GCN, SAGE and GIN layers": "GCN, SAGE and GIN layers",
+        "GAT, GATv2 and Transformer layers": "GAT, GATv2 and Transformer layers",
+        "The other layers": "The other layers",
+        "Stock models, training, against PyG at its best": "PyG's stock models, training",
+    },
+    "Against the script as written: PyG on edge_index": {
+        "A layer on a new graph": "A layer on a new graph",
+        "Stock models, training, against the script as written": "PyG's stock models, training",
+    },
+}
 
 
 def main(source: str, target: str) -> None:
     times = pandas.read_csv(source).pivot(index=["group", "case"], columns="contender", values="ms")
     ratios = times.drop(columns=OURS).min(axis=1) / times[OURS]
-    figure = Figure(figsize=(8, 3.6), dpi=130, layout="constrained")
-    axes = figure.subplots()
-    for line, group in enumerate(GROUPS):
-        mean = statistics.geometric_mean(ratios[group])
-        axes.scatter(
-            ratios[group], [line] * len(ratios[group]), s=14, color="#4c78a8", alpha=0.45, linewidths=0
-        )
-        axes.scatter([mean], [line], marker="|", s=260, color="#c2410c", linewidths=2.5)
-        axes.annotate(
-            f"{mean:.1f}x", (1.01, line), xycoords=("axes fraction", "data"), va="center", color="#c2410c"
-        )
-    axes.axvline(1, color="0.4", linewidth=1)
-    axes.set_xscale("log")
-    axes.set_xticks(ticks := [1, 2, 5, 10, 20], [f"{tick}x" for tick in ticks])
-    axes.set_yticks(range(len(GROUPS)), GROUPS)
-    axes.minorticks_off()
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("CPU speed-up over the fastest peer: each case, and the geometric mean")
+    figure = Figure(figsize=(8, 4.4), dpi=130, layout="constrained")
+    panels = figure.subplots(len(PANELS), sharex=True, height_ratios=[len(rows) for rows in PANELS.values()])
+    for axes, (title, labels) in zip(panels, PANELS.items(), strict=True):
+        for line, group in enumerate(labels):
+            cases, mean = ratios[group], statistics.geometric_mean(ratios[group])
+            axes.scatter(cases, [line] * len(cases), s=14, color="#4c78a8", alpha=0.45, linewidths=0)
+            axes.scatter([mean], [line], marker="|", s=260, color="#c2410c", linewidths=2.5)
+            axes.annotate(
+                f"{mean:.1f}x", (1.01, line), xycoords=("axes fraction", "data"), va="center", color="#c2410c"
+            )
+        axes.axvline(1, color="0.4", linewidth=1)
+        axes.set(xscale="log", ylim=(len(labels) - 0.5, -0.5))
+        axes.set_title(title, loc="left", fontsize="medium", fontweight="bold")
+        axes.set_xticks(ticks := [1, 2, 5, 10, 20], [f"{tick}x" for tick in ticks])
+        axes.set_yticks(range(len(labels)), labels.values())
+        axes.minorticks_off()
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[-1].set_xlabel("Speed-up on two CPU cores: each case, and the geometric mean")
     figure.savefig(target)
 
 

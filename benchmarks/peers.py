@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 from benchmarks.graphs import Graph
 from benchmarks.registry import Run
@@ -32,6 +33,16 @@ def csr(graph: Graph, values: Tensor, index_dtype: torch.dtype = torch.int32) ->
     indptr = torch.nn.functional.pad(target.bincount(minlength=graph.nodes).cumsum(0), (1, 0))
     size = (graph.nodes, graph.nodes)
     return torch.sparse_csr_tensor(indptr.to(index_dtype), source[order].to(index_dtype), values[order], size)
+
+
+def pyg_csr(graph: Graph, dtype: torch.dtype, normalized: bool) -> Tensor:
+    """The CSR `adj_t` for PyG's layers: of ones, or with GCN's self-loops and normalisation."""
+    values = torch.ones(graph.edges, dtype=dtype, device=graph.edge_index.device)
+    if not normalized:
+        return csr(graph, values, torch.int64)
+    edge_index, values = gcn_norm(graph.edge_index, values, graph.nodes)
+    order = edge_index[0].argsort(stable=True)
+    return csr(graph._replace(edge_index=edge_index[:, order]), values[order])
 
 
 def sparse_tensor(graph: Graph, values: Tensor | None = None) -> Any:

@@ -12,6 +12,8 @@ from torch import Tensor
 
 import sparsegnn.sparse as sp
 from benchmarks import peers
+from benchmarks.cases.products import Inputs, trainable_contenders
+from benchmarks.graphs import Graph
 from benchmarks.registry import OURS, Case, Run, Settings, SetUp, suite
 from sparsegnn import Pattern
 from sparsegnn.nn import SparseLinear, TrainableSparseMatrix
@@ -97,40 +99,17 @@ def algebra(settings: Settings) -> Iterator[Case]:
             yield case("Algebra, unseen pattern", f"{name}, A {symbol} B", ours, function, function, A, near)
 
 
-class _GatheredGradient(torch.autograd.Function):
-    """A COO product that avoids torch's dense gradient by gathering both factors for each entry."""
-
-    @staticmethod
-    def forward(ctx: Any, indices: Tensor, values: Tensor, x: Tensor) -> Tensor:
-        matrix = torch.sparse_coo_tensor(indices, values, (len(x), len(x)), is_coalesced=True)
-        ctx.save_for_backward(matrix, x)
-        return torch.sparse.mm(matrix, x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
-        matrix, x = ctx.saved_tensors
-        row, col = matrix.indices()
-        d_values = (grad.index_select(0, row) * x.index_select(0, col)).sum(1)
-        return None, d_values, torch.sparse.mm(matrix.t(), grad)
-
-
 @suite
 def trainable_matrix(settings: Settings) -> Iterator[Case]:
-    size, options = 10**4, {"device": settings.device, "dtype": settings.dtype}
+    size = 10**4
     places = torch.randint(size**2, (1_010_000,), device=settings.device).unique()
-    places = places[torch.randperm(len(places))[: 10**6]]
-    matrix = TrainableSparseMatrix(
-        torch.stack([places // size, places % size]), torch.rand(10**6, **options), size
-    )
-    for width in settings.widths or [3]:
-        x, grad = torch.randn(size, width, **options, requires_grad=True), torch.randn(size, width, **options)
-        forwards = {
-            OURS: partial(matrix, x),
-            "torch COO, gathered": partial(_GatheredGradient.apply, matrix.indices, matrix.values, x),
-        }
-        contenders = {
-            name: partial(peers.training, run, [x, matrix.values], grad) for name, run in forwards.items()
-        }
+    places = places[torch.randperm(len(places))[: 10**6]].sort().values
+    indices = torch.stack([places // size, places % size])
+    for width in settings.widths or [3, 64]:
+        given = Inputs(settings, Graph("", indices.flip(0), size), width)
+        matrix = TrainableSparseMatrix(indices, given.values, size)
+        ours = partial(peers.training, partial(matrix, given.x), [given.x, matrix.values], given.other)
+        contenders = trainable_contenders(given, ours)
         name = f"10k x 10k, 1M entries, width {width}"
         yield Case("TrainableSparseMatrix, forward + backward", name, contenders, memory=True)
 

@@ -80,15 +80,10 @@ def _contenders(settings: Settings, graph: Graph, name: str, layer: Module, x: T
         return step(own, x, lambda: edge_index, torch.compile(own, dynamic=False))
 
     def with_csr() -> Run:
-        own, values = copy.deepcopy(layer), torch.ones(graph.edges, dtype=x.dtype, device=x.device)
-        adjacency = peers.csr(graph, values, torch.int64)
-        if getattr(own, "cached", False):  # normalised in advance, since PyG caches that for some forms only
-            edge_index, values = pyg.conv.gcn_conv.gcn_norm(graph.edge_index, values, graph.nodes)
-            order = edge_index[0].argsort(stable=True)
-            adjacency, own.normalize = (
-                peers.csr(graph._replace(edge_index=edge_index[:, order]), values[order]),
-                False,
-            )
+        own, normalized = copy.deepcopy(layer), getattr(layer, "cached", False)
+        if normalized:  # in advance, since PyG caches that for some forms only
+            own.normalize = False
+        adjacency = peers.pyg_csr(graph, x.dtype, normalized)
         return step(own, x, lambda: adjacency)
 
     def with_dgl() -> Run:

@@ -23,6 +23,8 @@ from benchmarks.registry import OURS, Case, Run, Settings, suite
 from sparsegnn.data import Split
 from sparsegnn.train import RECIPES, Trainer
 
+STOCK_MODELS = {"GCN": pyg.GCN, "GraphSAGE": pyg.GraphSAGE, "GIN": pyg.GIN, "GAT": partial(pyg.GAT, heads=4)}
+
 
 def pyg_epoch(model: str, data: Data, sparse: bool) -> Run:
     """A step and an evaluation as PyG's users write them; with `sparse`, tuned: CSR features and fused Adam."""
@@ -81,23 +83,50 @@ def _model_run(model: Module, x: Tensor, edges: list[Tensor], swap: bool, train:
 
 @suite
 def models(settings: Settings) -> Iterator[Case]:
-    """PyG's stock models before and after `accelerate`. With --compiled, both sides are compiled."""
+    """PyG's stock models as written, before and after `accelerate`. With --compiled, both sides are compiled."""
     inputs = [
         (graph.name, graph.nodes, [graph.edge_index])
         for graph in settings.graphs("pubmed", "skewed-50k-500k")
     ]
     small = [Data(edge_index=skewed(26, 56, settings.device, seed), num_nodes=26) for seed in range(128)]
     inputs.append(("new batches of 128 small graphs", 128 * 26, [Batch.from_data_list(small).edge_index] * 2))
-    kinds = {"GCN": pyg.GCN, "GraphSAGE": pyg.GraphSAGE, "GIN": pyg.GIN, "GAT": partial(pyg.GAT, heads=4)}
-    for (graph, nodes, edges), (name, kind), train in itertools.product(inputs, kinds.items(), (True, False)):
+    for (graph, nodes, edges), (name, kind), train in itertools.product(
+        inputs, STOCK_MODELS.items(), (True, False)
+    ):
         x = torch.randn(nodes, 50, device=settings.device, dtype=settings.dtype)
         model = kind(50, (settings.widths or [128])[0], 3, 10).to(x)
         torch.compiler.reset()
         run = partial(_model_run, model, x, edges, train=train, compiled=settings.compiled)
-        group = f"accelerate on PyG's models, {'training' if train else 'inference'}"
+        group = f"Stock models, {'training' if train else 'inference'}, against the script as written"
         yield Case(
             group, f"{name}, {graph}", {OURS: partial(run, swap=True), "PyG": partial(run, swap=False)}
         )
+
+
+def _tuned_run(model: Module, x: Tensor, graph: Graph, form: str) -> Run:
+    """Training of a stock model on a prepared `adj_t`, with GCN's normalisation done in advance."""
+    own, is_gcn = copy.deepcopy(model), isinstance(model, pyg.GCN)
+    for layer in own.convs if is_gcn else ():
+        layer.cached, layer.normalize = True, form != "CSR"
+    adjacency = peers.pyg_csr(graph, x.dtype, is_gcn) if form == "CSR" else peers.sparse_tensor(graph)
+    return _model_run(own, x, [adjacency], swap=False, train=True, compiled=False)
+
+
+@suite
+def tuned_models(settings: Settings) -> Iterator[Case]:
+    """The same models after `accelerate`, against PyG at its best."""
+    for graph, (name, kind) in itertools.product(
+        settings.graphs("pubmed", "skewed-50k-500k"), STOCK_MODELS.items()
+    ):
+        x = torch.randn(graph.nodes, 50, device=settings.device, dtype=settings.dtype)
+        model = kind(50, (settings.widths or [128])[0], 3, 10).to(x)
+        run = partial(_model_run, model, x, [graph.edge_index], train=True, compiled=False)
+        contenders = {OURS: partial(run, swap=True), "PyG": partial(run, swap=False)}
+        if name != "GAT":  # which passes messages whatever the form
+            contenders["PyG CSR"] = partial(_tuned_run, model, x, graph, "CSR")
+            if settings.has("torch_sparse"):
+                contenders["PyG torch_sparse"] = partial(_tuned_run, model, x, graph, "torch_sparse")
+        yield Case("Stock models, training, against PyG at its best", f"{name}, {graph.name}", contenders)
 
 
 @suite

@@ -131,17 +131,22 @@ def _trained_in_row_order(given: Inputs, use_torch_sparse: bool) -> Run:
     )
 
 
+def trainable_contenders(given: Inputs, ours: SetUp) -> dict[str, SetUp]:
+    """`ours`, and each peer's product with the gradients of `given.x` and `given.values`."""
+    given.x.requires_grad_()
+    given.values.requires_grad_()
+    return given.contenders(
+        ours,
+        torch=partial(_trained_in_row_order, given, False),
+        pyg=partial(_trained, _pyg, given),
+        compiled=partial(_trained, partial(_pyg, compiled=True), given),
+        dgl=partial(_trained, _dgl, given),
+        torch_sparse=partial(_trained_in_row_order, given, True),
+    )
+
+
 @suite
 def trainable_spmm(settings: Settings) -> Iterator[Case]:
     for given in _all(settings):
-        given.x.requires_grad_()
-        given.values.requires_grad_()
-        contenders = given.contenders(
-            partial(_trained, _ours, given),
-            torch=partial(_trained_in_row_order, given, False),
-            pyg=partial(_trained, _pyg, given),
-            compiled=partial(_trained, partial(_pyg, compiled=True), given),
-            dgl=partial(_trained, _dgl, given),
-            torch_sparse=partial(_trained_in_row_order, given, True),
-        )
+        contenders = trainable_contenders(given, partial(_trained, _ours, given))
         yield Case("Trainable SpMM, forward + backward", given.name, contenders, memory=given.width == 64)

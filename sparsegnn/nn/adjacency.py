@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +15,29 @@ from sparsegnn.ops.linear import SDDMM, SPMM, count_power, row_sums
 from sparsegnn.ops.products import reduce_rows
 from sparsegnn.ops.signs import positive
 from sparsegnn.pattern import AnyStructure, transformed
-from sparsegnn.pattern.modes import smaller
+from sparsegnn.pattern.modes import portable, saves_operands, smaller
 
 _NEGATIVE_DEGREE = "node {index} has the negative degree {value:g}, so its edge weights cannot be normalised"
+
+
+class Form(Enum):
+    """The ways in which a caller can give a graph."""
+
+    EDGES = "a list of edges"  # which has no values of its own
+    MATRIX = "a SparseMatrix"
+    LEARNED = "a TrainableAdjacency"
+    TORCH = "a torch sparse tensor"
+    TORCH_SPARSE = "a SparseTensor"
+
+
+class Call(NamedTuple):
+    """What stays the same during one call of a layer."""
+
+    form: Form
+    flipped: bool  # whether the flow is "target_to_source"
+    swapped: bool  # whether the layer came from `accelerate`, and so follows PyG's conventions
+    source: object  # the caller's source features
+    weight_dtype: torch.dtype | None  # the dtype to which weights widen a message, if they do
 
 
 @dataclass(eq=False)
@@ -31,16 +52,16 @@ class Adjacency:
     dtype: torch.dtype
     reduce: str
     node_dim: int
+    call: Call
     values: Tensor | None = None
-    trusted: bool = False  # whether `values` are positive by construction
     mask: Tensor | None = None  # an explainer's, which takes no part in normalisation
     features: Tensor | None = None  # [E, D], for attention layers
     row_scale: Tensor | None = None  # scales need no gradient, and go with `reduce` "sum" only
     col_scale: Tensor | None = None
 
-    def but(self, **changes: Any) -> "Adjacency":
-        """A copy with some fields changed."""
-        fields = self.structure, self.dtype, self.reduce, self.node_dim, self.values, self.trusted, self.mask
+    def replace(self, **changes: Any) -> "Adjacency":
+        """A copy with some fields changed. `dataclasses.replace` takes several times as long."""
+        fields = self.structure, self.dtype, self.reduce, self.node_dim, self.call, self.values, self.mask
         new = Adjacency(*fields, self.features, self.row_scale, self.col_scale)
         for name, value in changes.items():
             setattr(new, name, value)
@@ -48,9 +69,21 @@ class Adjacency:
 
     @property
     def is_linear(self) -> bool:
+        """Whether the product commutes with a linear map of the features."""
         return self.reduce in ("sum", "mean")
 
+    @property
+    def known_positive(self) -> bool:
+        """Whether the values are positive by construction."""
+        return self.call.form is Form.LEARNED
+
+    @property
+    def as_given(self) -> AnyStructure:
+        """The structure whose rows are `edge_index[1]`, whatever the flow."""
+        return self.structure.T if self.call.flipped else self.structure
+
     def full(self, size: int, fill: float) -> Tensor:
+        """A constant vector with the dtype and device of the weights."""
         return torch.full((size,), fill, dtype=self.dtype, device=self.structure.device)
 
     # Self-loops
@@ -66,15 +99,15 @@ class Adjacency:
         if not (exact or self.reduce != "sum" or self.mask is not None or self.features is not None):
             if self.values is not None:
                 loops = structure.derived("on diagonal", lambda: structure.row == structure.col)
-                return self.but(values=self.values.masked_fill(loops, 0))
-            if not transformed():
-                return self.but(structure=structure.without_loops())
+                return self.replace(values=self.values.masked_fill(loops, 0))
+            if not (transformed() or portable()):
+                return self.replace(structure=structure.without_loops())
         kept = structure.derived("off diagonal", structure.off_diagonal)
         values, mask, features = (
             None if x is None else x.index_select(0, kept) for x in (self.values, self.mask, self.features)
         )
-        return self.but(
-            structure=structure.without_loops(kept.shape[0]), values=values, mask=mask, features=features
+        return self.replace(
+            structure=structure.without_loops(kept), values=values, mask=mask, features=features
         )
 
     def plus_loops(self, weights: Tensor | None = None, mask: Tensor | None = None) -> "Adjacency":
@@ -85,18 +118,32 @@ class Adjacency:
             values = torch.cat([values, self.full(nodes, 1) if weights is None else weights])
         if self.mask is not None:
             mask = torch.cat([self.mask, self.full(nodes, 1) if mask is None else mask])
-        return self.but(structure=structure.with_loops(), values=values, mask=mask)
+        return self.replace(structure=structure.with_loops(), values=values, mask=mask)
 
     def with_loops(self, fill: float = 1.0, exact: bool = False) -> "Adjacency":
-        """One self-loop per node, after the other entries. A node's last own loop keeps its weight."""
-        matrix = self if fill == 1 else self.but(values=self.weights())
-        weights, mask = None if matrix.values is None else self._of_loops(matrix.values, fill), None
+        """A self-loop of weight `fill` for every node, after the other entries.
+
+        A node's last own loop keeps its weight instead. Swapped layers follow PyG, which adds `fill` to the
+        loops of a torch sparse tensor, and resets those of a `SparseTensor`.
+        """
+        matrix = self if fill == 1 else self.replace(values=self.weights())
+        form, swapped, nodes = self.call.form, self.call.swapped, smaller(*self.structure.shape)
+        weights = mask = None
+        if matrix.values is not None:
+            if swapped and form is Form.TORCH:
+                if self.reduce == "sum":  # in which it does not matter that a loop stands twice
+                    return matrix.plus_loops(self.full(nodes, fill))
+                weights = self._at_loops(matrix.values, 0) + fill
+            elif swapped and form is Form.TORCH_SPARSE:
+                weights = self.full(nodes, fill)
+            else:
+                weights = self._at_loops(matrix.values, fill)
         if self.mask is not None:  # PyG masks self-loops only in a graph that has them all
-            complete = (self.structure.row == self.structure.col).sum() == min(self.structure.shape)
-            mask = torch.where(complete, self._of_loops(self.mask, 1), 1)
+            complete = (self.structure.row == self.structure.col).sum() == nodes
+            mask = torch.where(complete, self._at_loops(self.mask, 1), 1)
         return matrix.without_loops(exact).plus_loops(weights, mask)
 
-    def _of_loops(self, per_entry: Tensor, fill: float) -> Tensor:
+    def _at_loops(self, per_entry: Tensor, fill: float) -> Tensor:
         """For each node, the number that its last self-loop has, or `fill`."""
         structure = self.structure
         if not structure.may_have_loops:
@@ -111,65 +158,96 @@ class Adjacency:
         values = self.full(self.structure.nnz, 1) if self.values is None else self.values
         if self.row_scale is None and self.col_scale is None:
             return values
-        return values * self._outer(self.row_scale, self.col_scale)
-
-    def _outer(self, row_scale: Tensor | None, col_scale: Tensor | None) -> Tensor:
         rows, cols = self.structure.shape
-        left = self.full(rows, 1) if row_scale is None else row_scale
-        right = self.full(cols, 1) if col_scale is None else col_scale
-        return SDDMM(self.structure, left[:, None], right[:, None], None, None)
+        left = self.full(rows, 1) if self.row_scale is None else self.row_scale
+        right = self.full(cols, 1) if self.col_scale is None else self.col_scale
+        return values * SDDMM(self.structure, left[:, None], right[:, None], None, None)
+
+    def with_own_values(self) -> "Adjacency":
+        """With a copy of the values, so that the caller may refill the original before backward."""
+        if self.values is None or self.known_positive or not saves_operands():
+            return self
+        return self.replace(values=self.values.clone())
 
     def scaled(self, row_scale: Tensor | None, col_scale: Tensor | None) -> "Adjacency":
         """diag(row_scale) @ self @ diag(col_scale), for a matrix that has no scales yet."""
+        scaled = self.replace(row_scale=row_scale, col_scale=col_scale)
         learns = any(scale is not None and scale.requires_grad for scale in (row_scale, col_scale))
-        scaled = self.but(row_scale=row_scale, col_scale=col_scale)
-        return (
-            self.but(values=scaled.weights()) if learns or self.reduce != "sum" or transformed() else scaled
-        )
-
-    def times(self, factor: float) -> "Adjacency":
-        """The matrix whose products are `factor` times as large; for max and min it must not be negative."""
-        if self.reduce != "sum":
-            return self.but(values=self.weights() * factor)
-        rows = self.structure.shape[0]
-        return self.but(
-            row_scale=self.full(rows, factor) if self.row_scale is None else self.row_scale * factor
-        )
+        if learns or self.reduce != "sum" or transformed() or portable():
+            return self.replace(values=scaled.weights())
+        return scaled
 
     def dropped(self, p: float) -> "Adjacency":
-        return self.but(
-            values=dropout(self.full(self.structure.nnz, 1) if self.values is None else self.values, p)
-        )
+        """With dropout on the weights."""
+        values = self.full(self.structure.nnz, 1) if self.values is None else self.values
+        return self.replace(values=dropout(values, p))
 
     def degree_power(self, exponent: float) -> Tensor:
-        """Each row's sum to a negative power, and 0, with a finite gradient, where the sum is 0."""
+        """Each row's sum to a negative power, and 0, with a finite gradient, where the sum is 0.
+
+        The root of a negative sum is an error or, in a swapped layer, PyG's NaN.
+        """
         if self.values is None:
             return count_power(self.structure, exponent, self.dtype)
         degree = row_sums(self.structure, self.values, self.dtype)
-        if exponent != -1 and not self.trusted:
-            absent = ~(positive(degree, _NEGATIVE_DEGREE) | degree.isnan())
-        else:
+        if exponent == -1 or self.known_positive or self.call.swapped:
             absent = degree == 0
+        else:
+            absent = ~(positive(degree, _NEGATIVE_DEGREE) | degree.isnan())
         return degree.masked_fill(absent, 1).pow(exponent).masked_fill(absent, 0)
 
     def normalized(self, loops: bool, fill: float = 1.0, exact: bool = False) -> "Adjacency":
         """D^-1/2 (A + fill * I) D^-1/2, or without `loops` D^-1/2 A D^-1/2, for the degrees D of the targets."""
-        matrix = self.with_loops(fill, exact) if loops else self
+        matrix = self.with_loops(fill, exact) if loops else self.with_own_values()
         scale = matrix.degree_power(-0.5)
         return matrix.scaled(scale, scale)
 
     # Products
 
+    def message_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype of a weight times a feature of `dtype`."""
+        weight_dtype = self.call.weight_dtype
+        if weight_dtype is None or weight_dtype is dtype:
+            return dtype
+        weighted = self.values is not None or self.mask is not None or self.row_scale is not None
+        return torch.promote_types(dtype, weight_dtype) if weighted else dtype
+
+    def widened(self, x: Tensor) -> Tensor:
+        """x in its `message_dtype`, for a layer whose result has that dtype."""
+        return cast(x, self.message_dtype(x.dtype))
+
     def apply(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         """self @ x + addend, with the nodes of x along `node_dim`."""
-        if x.dim() != 2 or self.node_dim not in (0, -2):
-            moved = x.movedim(self.node_dim, 0)
-            out = self.but(node_dim=0).apply(moved.reshape(moved.shape[0], math.prod(moved.shape[1:])))
-            out = out.view(out.shape[0], *moved.shape[1:]).movedim(0, self.node_dim).contiguous()
+        values = self.values
+        if self.mask is not None:
+            values = self.mask if values is None else values * self.mask
+        if self.call.swapped and x is self.call.source and self._backward_reads_features(values, x):
+            x = x.clone()  # PyG keeps a gathered copy, so its callers may write `h += conv(h)`
+        if x.dim() == 2 and self.node_dim in (0, -2):
+            return self._product(values, x, addend)
+        moved = x.movedim(self.node_dim, 0)
+        out = self._product(values, moved.reshape(moved.shape[0], math.prod(moved.shape[1:])), None)
+        out = out.view(out.shape[0], *moved.shape[1:]).movedim(0, self.node_dim).contiguous()
+        return out if addend is None else out + addend
+
+    def apply_times(self, factor: float | Tensor, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        """factor * (self @ x) + addend."""
+        if self.reduce != "sum" or isinstance(factor, Tensor):
+            out = self.apply(x) * factor
             return out if addend is None else out + addend
-        if not (x.is_floating_point() or x.is_complex()):
+        rows = self.structure.shape[0]
+        row_scale = self.full(rows, factor) if self.row_scale is None else self.row_scale * factor
+        return self.replace(row_scale=row_scale).apply(x, addend)
+
+    def _backward_reads_features(self, values: Tensor | None, x: Tensor) -> bool:
+        if not saves_operands():
+            return False
+        return (values is not None and values.requires_grad) or (x.requires_grad and not self.is_linear)
+
+    def _product(self, values: Tensor | None, x: Tensor, addend: Tensor | None) -> Tensor:
+        if not x.is_floating_point():
             x = x.to(self.dtype)
-        structure, values = self.structure, self.values
+        structure = self.structure
         rows, cols = structure.shape
         check(structure, "x", x, (cols, "F"))
         if sum_dtype(x.dtype) != self.dtype:
@@ -179,9 +257,7 @@ class Adjacency:
             and addend.device == x.device
             and addend.shape in (x.shape[1:], (rows, x.shape[1]))
         ):
-            return self.apply(x) + addend
-        if self.mask is not None:
-            values = self.mask if values is None else values * self.mask
+            return self._product(values, x, None) + addend
         if self.reduce == "sum":
             return SPMM(structure, values, x, self.row_scale, self.col_scale, addend)
         return reduce_rows(structure, values, x, self.reduce, addend)

@@ -1,6 +1,5 @@
 """What the attention layers share."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,34 +7,28 @@ from torch import Tensor
 from torch_geometric.utils import scatter
 
 from sparsegnn.kernels import sum_dtype
-from sparsegnn.nn.adjacency import Adjacency
-from sparsegnn.nn.graphs import Form, Graph, edge_index_of
-from sparsegnn.nn.layer import Layer, Pair, pair
-from sparsegnn.nn.linear import Features, linear
+from sparsegnn.nn import pyg
+from sparsegnn.nn.adjacency import Adjacency, Form
+from sparsegnn.nn.fallback import Unsupported
+from sparsegnn.nn.features import Features, Pair, pair
+from sparsegnn.nn.graphs import Graph, with_attention_weights
+from sparsegnn.nn.layer import Layer, Size
+from sparsegnn.nn.linear import linear
+from sparsegnn.ops.attention import attention_weights, fused_attention
 from sparsegnn.ops.checks import beside, cast, check
 from sparsegnn.ops.dense import add, dropout
 from sparsegnn.ops.linear import SPMM, count_power, spread_rows
 from sparsegnn.ops.products import reduce_rows
-from sparsegnn.ops.scores import SOFTMAX
+from sparsegnn.ops.scores import Score, scores_of
 from sparsegnn.ops.signs import positive
-from sparsegnn.pattern import Pattern
-from sparsegnn.pattern.modes import smaller
-from sparsegnn.sparse import SparseMatrix, to_torch_sparse_coo, to_torch_sparse_csc, to_torch_sparse_csr
-from sparsegnn.sparse.coalescing import coalesce
+from sparsegnn.pattern.modes import saves_operands, smaller
 
 _NEGATIVE_WEIGHT = "an attention layer cannot use negative edge weights, but edge {index} has {value:g}"
+_BATCHED = "its features have a batch dimension"
 
 
-def log_weights(adjacency: Adjacency) -> Tensor | None:
-    """The bias that scales unnormalised attention by the edge weights. A weight of 0 masks its edge."""
-    weights = adjacency.values
-    if weights is None:
-        return None
-    absent = weights == 0 if adjacency.trusted else ~(positive(weights, _NEGATIVE_WEIGHT) | weights.isnan())
-    return weights.masked_fill(absent, 1).log().masked_fill(absent, -torch.inf)
-
-
-def can_fuse(adjacency: Adjacency, return_weights: bool | None = False) -> bool:
+def can_fuse(adjacency: Adjacency, return_weights: bool = False) -> bool:
+    """Whether attention can run without storing anything per edge."""
     return (
         not return_weights
         and adjacency.features is None
@@ -44,48 +37,60 @@ def can_fuse(adjacency: Adjacency, return_weights: bool | None = False) -> bool:
     )
 
 
-def softmax(adjacency: Adjacency, scores: Tensor) -> Tensor:
-    """Attention weights [E, H] from scores, under the edge weights."""
-    scores, bias = cast(scores, adjacency.dtype), log_weights(adjacency)
-    return SOFTMAX(adjacency.structure, scores if bias is None else scores + bias[:, None])
+def attend(
+    adjacency: Adjacency,
+    score: Score,
+    v: Tensor,
+    p: float = 0.0,
+    return_weights: bool = False,
+    edge_keys: Tensor | None = None,
+    edge_values: Tensor | None = None,
+) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+    """The mix [N, H, F] of v [M, H, F] and, unless it is fused, the weights [E, H] before and after dropout.
 
-
-def weighted_sum(adjacency: Adjacency, weights: Tensor, v: Tensor, per_edge: Tensor | None = None) -> Tensor:
-    """Aggregate weights[e] * (v[source] + per_edge[e]); v is [M, H, F] and per_edge [E, H, F]."""
-    structure = adjacency.structure
+    `edge_keys` and `edge_values` have a row for each edge, which is added to its source's key and value.
+    """
+    structure, bias = adjacency.structure, _log_weights(adjacency)
+    if can_fuse(adjacency, return_weights) and edge_values is None:
+        return fused_attention(structure, score, v, bias, p), None
+    weights = attention_weights(structure, scores_of(structure, score, edge_keys), bias)
+    kept = dropout(weights, p)
+    masked = kept if adjacency.mask is None else kept * adjacency.mask[:, None]
     check(structure, "x", v, (structure.shape[1], weights.shape[1], "F"))
-    if adjacency.mask is not None:
-        weights = weights * adjacency.mask[:, None]
-    if per_edge is None:
-        return reduce_rows(structure, weights, v, adjacency.reduce)
-    return reduce_rows(structure.incidence, weights, at_sources(adjacency, v) + per_edge, adjacency.reduce)
+    if edge_values is not None:
+        structure, v = structure.incidence, spread_rows(structure.T, v) + edge_values
+    return reduce_rows(structure, masked, v, adjacency.reduce), (weights, kept)
 
 
-def at_sources(adjacency: Adjacency, x: Tensor) -> Tensor:
-    """Each edge's row of x [M, H, F]: [E, H, F]."""
-    return spread_rows(adjacency.structure.T, x.flatten(1)).unflatten(1, x.shape[1:])
+def _log_weights(adjacency: Adjacency) -> Tensor | None:
+    """The bias that scales unnormalised attention by the edge weights. A weight of 0 masks its edge."""
+    weights = adjacency.values
+    if weights is None:
+        return None
+    absent = weights == 0
+    if not adjacency.known_positive:
+        absent = ~(positive(weights, _NEGATIVE_WEIGHT) | weights.isnan())
+    return weights.masked_fill(absent, 1).log().masked_fill(absent, -torch.inf)
 
 
 class AttentionLayer(Layer):
     """A layer with `heads` heads of `out_channels`, optional edge features, and attention dropout."""
 
-    bipartite = True
-    unweighted = (Form.TORCH, Form.TORCH_SPARSE)
+    _takes_pairs = True
+    _unweighted_forms = (Form.TORCH, Form.TORCH_SPARSE)
 
-    def is_diverted(self, x: Features | Pair) -> bool:
-        return len(pair(x)[0].shape) > 2 or self.detour() is not None
-
-    def divert(self, x: Features | Pair, graph: Graph, **arguments: Any) -> Any:
-        """PyG's path, or for features [B, N, F] one call for each of B."""
+    def _fall_back(self, reason: str, arguments: dict[str, Any]) -> Any:
+        """PyG's path or, for features [B, N, F], which PyG lacks, one call for each of B."""
+        x = arguments["x"]
         source, target = pair(x)
-        if not isinstance(source, Tensor) or source.dim() <= 2:
-            return self.via_pyg(x, graph, **arguments)
+        if not isinstance(source, Tensor) or source.dim() <= 2 or self._pyg_flattens_batches:
+            return super()._fall_back(reason, arguments)
+        # Not a subclass's `forward`, which has run already.
         forward = next(c for c in type(self).__mro__ if c.__module__.startswith("sparsegnn.")).forward  # type: ignore[attr-defined]
-        parts = [(s, None if target is None else target[i]) for i, s in enumerate(source)]  # type: ignore[index]
-        results = [
-            forward(self, part if isinstance(x, (tuple, list)) else part[0], graph, **arguments)
-            for part in parts
-        ]
+        results = []
+        for number, part in enumerate(source):
+            given = part if source is x else (part, None if target is None else target[number])  # type: ignore[index]
+            results.append(forward(self, **{**arguments, "x": given}))
         if isinstance(results[0], Tensor):
             return torch.stack(results)
         outs, returned = zip(*results, strict=True)
@@ -93,36 +98,58 @@ class AttentionLayer(Layer):
             return torch.stack(outs), list(returned)
         return torch.stack(outs), (returned[0][0], torch.stack([weights for _, weights in returned]))
 
-    def attention_graph(
+    @property
+    def _pyg_flattens_batches(self) -> bool:
+        """Whether PyG's result for [B, N, F], which takes it as B * N nodes, has to be given."""
+        return False
+
+    def _attention_graph(
         self,
         graph: Graph,
         x: Features | Pair,
         edge_attr: Tensor | None,
-        size: Any,
+        size: Size,
         loops: bool,
-        return_weights: Any,
+        return_weights: bool,
     ) -> Adjacency:
-        """The adjacency, with edge features [E, D] only if the layer uses them, and with `loops` if asked."""
-        adjacency = self.adjacency(graph, x, None, size, edge_attr)
-        features = adjacency.features if self.lin_edge is not None else None
+        """The adjacency, with `loops` if asked, and with edge features [E, D] if the layer has `edge_dim`."""
+        if len(pair(x)[0].shape) > 2:
+            raise Unsupported(_BATCHED)
+        adjacency = self._adjacency(graph, x, None, size, edge_attr)
+        features = adjacency.features
         if features is not None:
-            features = features[:, None] if features.dim() == 1 else features
-            check(adjacency.structure, "edge_attr", features, (adjacency.structure.nnz, "D"))
-        adjacency.features = features
+            adjacency.features = self._edge_features(adjacency, features, edge_attr is not None)
         if not loops:
             return adjacency
         looped = adjacency.with_loops(exact=not can_fuse(adjacency, return_weights))
         if looped.features is not None:
-            looped.features = torch.cat([looped.features, self._loop_features(looped, looped.features)])
+            assert features is not None
+            at_loops = self._loop_features(looped, looped.features, features.shape[1:])
+            looped.features = torch.cat([looped.features, at_loops])
         return looped
 
-    def _loop_features(self, looped: Adjacency, features: Tensor) -> Tensor:
-        structure, fill = looped.structure, self.fill_value
-        nodes = smaller(*structure.shape)
+    def _edge_features(self, adjacency: Adjacency, features: Tensor, is_argument: bool) -> Tensor | None:
+        """`features` as [E, D], or None if the layer has no map for them."""
+        if getattr(self, "lin_edge", None) is None:
+            return None
+        if isinstance(features, Tensor) and features.dim() == 1:
+            features = features[:, None]
+        elif isinstance(features, Tensor) and all(size == 1 for size in features.shape[1:-1]):
+            features = features.flatten(1)
+        try:
+            check(adjacency.structure, "edge_attr", features, (adjacency.structure.nnz, "D"))
+        except (TypeError, ValueError) as error:
+            self._refuse(error)
+        return features
+
+    def _loop_features(self, looped: Adjacency, features: Tensor, shape: torch.Size) -> Tensor:
+        """[nodes, D], from `fill_value` and the other edges' `features`, which the caller gave as [E, *shape]."""
+        fill, nodes = self.fill_value, smaller(*looped.structure.shape)
         if not isinstance(fill, str):
-            return beside(features, 1.0 if fill is None else fill).expand(nodes, features.shape[1])
+            filled = beside(features, 1.0 if fill is None else fill).expand(nodes, *shape)
+            return filled.reshape(nodes, features.shape[1])
         # The features of the edges into edge_index[1] are combined, whatever the flow.
-        side = structure.T if self.flow == "target_to_source" else structure
+        side = looped.as_given
         if fill not in ("sum", "add", "mean"):
             return scatter(features, side.row.long()[: features.shape[0]], 0, side.shape[0], fill)[:nodes]
         # `scatter` would add in any order on a GPU. The loops themselves add zeros, and do not count.
@@ -132,58 +159,51 @@ class AttentionLayer(Layer):
         padded = torch.cat([features, features.new_zeros(nodes, features.shape[1])])
         return SPMM(side.incidence, None, padded, scale, None, None)[:nodes]
 
-    def split_heads(self, module: torch.nn.Module, x: Features) -> Tensor:
-        return linear(module, x).view(-1, self.heads, self.out_channels)
+    def _split_heads(self, module: torch.nn.Module, x: Features) -> Tensor:
+        return linear(module, x).unflatten(-1, (self.heads, self.out_channels))
 
-    def residual_of(self, target: Features | None) -> Tensor | None:
+    @property
+    def _drop_rate(self) -> float:
+        return self.dropout if self.training else 0.0
+
+    def _merge_heads(self, out: Tensor, dtype: torch.dtype, *addends: Tensor | None) -> Tensor:
+        """Concatenate or average the heads and add. The result is never what attention saved for backward."""
+        saved = out.flatten(1) if self.concat else None
+        out = cast(out.mean(1) if saved is None else saved, dtype)
+        for addend in addends:
+            if addend is not None:
+                out = add(out, addend)
+        return out.clone() if out is saved and out.requires_grad and saves_operands() else out
+
+
+class AdditiveAttentionLayer(AttentionLayer):
+    """What GAT and GATv2 share."""
+
+    _number_settings = ("negative_slope", "dropout")
+
+    def _returns_weights(self, return_attention_weights: bool | None) -> bool:
+        if self._swapped and pyg.RETURNS_WEIGHTS_FOR_FALSE:
+            return isinstance(return_attention_weights, bool)
+        return bool(return_attention_weights)
+
+    def _residual(self, target: Features | None) -> Tensor | None:
         """Call it before the other linear maps: lazy ones draw their weights in the order of their calls."""
         return None if self.res is None or target is None else linear(self.res, target)
 
-    def attend(
+    def _result(
         self,
         graph: Graph,
         adjacency: Adjacency,
-        fused: Callable[..., Tensor],
-        scores: Callable[[], Tensor],
-        v: Tensor,
+        attended: tuple[Tensor, tuple[Tensor, Tensor] | None],
+        att: Tensor,
         residual: Tensor | None,
-        return_weights: Any,
+        return_weights: bool,
     ) -> Any:
-        """The result of GAT or GATv2: by `fused(edge_bias=, dropout=)` where it serves, else from `scores()`."""
-        if can_fuse(adjacency, return_weights):
-            return self.merge_heads(
-                fused(edge_bias=log_weights(adjacency), dropout=self.drop_rate), residual, self.bias
-            )
-        weights = dropout(softmax(adjacency, scores()), self.drop_rate)
-        out = self.merge_heads(weighted_sum(adjacency, weights, v), residual, self.bias)
-        return (out, self.returned_weights(graph, adjacency, weights)) if return_weights else out
-
-    @property
-    def drop_rate(self) -> float:
-        return self.dropout if self.training else 0.0
-
-    def merge_heads(self, out: Tensor, *addends: Tensor | None) -> Tensor:
-        """Concatenate or average the heads and add. The result is never what attention saved for backward."""
-        merged = out = out.flatten(1) if self.concat else out.mean(1)
-        for addend in addends:
-            out = out if addend is None else add(out, addend)
-        return out.clone() if out is merged and self.concat and out.requires_grad else out
-
-    def returned_weights(
-        self, graph: Graph, adjacency: Adjacency, weights: Any, as_matrix: bool = True
-    ) -> Any:
-        """Attention weights in the form that PyG gives for this kind of graph."""
-        structure = adjacency.structure.T if self.flow == "target_to_source" else adjacency.structure
-        if hasattr(graph, "sparse_sizes") and not isinstance(graph, Tensor):
-            row, col = structure.row.long(), structure.col.long()
-            return type(graph)(row=row, col=col, value=weights, sparse_sizes=structure.shape)
-        if not isinstance(graph, Tensor) or graph.layout is torch.strided:
-            return edge_index_of(structure, False), weights
-        if not as_matrix:
-            return graph, weights
-        matrix = coalesce(SparseMatrix(Pattern.wrap(structure), weights))
-        if graph.layout is torch.sparse_coo:
-            adj = to_torch_sparse_coo(matrix).coalesce()
-        else:
-            adj = (to_torch_sparse_csr if graph.layout is torch.sparse_csr else to_torch_sparse_csc)(matrix)
-        return adj, adj.values()
+        """What `forward` returns. Under autocast, the parameter `att` widens the weights and so the result."""
+        out, weights = attended
+        dtype = torch.promote_types(out.dtype, att.dtype)
+        out = self._merge_heads(out, dtype, residual, self.bias)
+        if not return_weights:
+            return out
+        assert weights is not None
+        return out, with_attention_weights(graph, adjacency, cast(weights[1], dtype), self.add_self_loops)

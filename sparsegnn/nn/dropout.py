@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsegnn.nn.linear import Features
+from sparsegnn.nn.features import Features
 from sparsegnn.ops.dense import dropout
 from sparsegnn.sparse import SparseMatrix, from_torch_sparse, val_like
 
@@ -21,6 +21,7 @@ class Dropout(torch.nn.Module):
         self.p = p
 
     def forward(self, x: Features) -> Features:
+        """x of any shape, or a sparse [N, F], with some of its numbers dropped."""
         if isinstance(x, Tensor) and x.layout is not torch.strided:
             x = from_torch_sparse(x)
         if not self.training or self.p == 0:

@@ -1,48 +1,80 @@
-"""The adapter: every form of graph becomes a structure and, if it has them, values."""
+"""The adapter between a caller's graph, in any form and under either flow, and a structure with values."""
 
-from enum import Enum
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from sparsegnn.nn.adjacency import Adjacency, Form
 from sparsegnn.nn.trainable_adjacency import TrainableAdjacency
 from sparsegnn.nn.trainable_matrix import TrainableSparseMatrix
 from sparsegnn.pattern import AnyStructure, Pattern, structure_of, structure_of_edges, tracing
 from sparsegnn.pattern.cache import cached
 from sparsegnn.pattern.pattern import structure_of_entries
-from sparsegnn.sparse import SparseMatrix, from_torch_sparse
+from sparsegnn.sparse import (
+    SparseMatrix,
+    from_torch_sparse,
+    to_torch_sparse_coo,
+    to_torch_sparse_csc,
+    to_torch_sparse_csr,
+)
+from sparsegnn.sparse.coalescing import coalesce
 
-# edge_index, EdgeIndex, a torch sparse or torch_sparse adj_t, Pattern, SparseMatrix, a trainable matrix, DGLGraph
-Graph = Any
+_NARROW_INDICES = (torch.int16, torch.int8, torch.uint8)
 
 
-class Form(Enum):
-    EDGES = "a list of edges"  # which has no values of its own
-    MATRIX = "a SparseMatrix"
-    LEARNED = "a TrainableAdjacency"
-    TORCH = "a torch sparse tensor"
-    TORCH_SPARSE = "a SparseTensor"
+class SparseTensor(Protocol):
+    """torch_sparse's `SparseTensor`, which is recognised without importing its package."""
+
+    def sparse_sizes(self) -> Sequence[int]:
+        """(targets, sources)."""
+
+
+class DGLGraph(Protocol):
+    """DGL's graph or block with one relation, which is recognised without importing its package."""
+
+    def num_dst_nodes(self, ntype: str) -> int:
+        """The number of targets."""
+
+
+Graph = Tensor | Pattern | SparseMatrix | TrainableAdjacency | TrainableSparseMatrix | SparseTensor | DGLGraph
+
+GRAPH_FORMS = """The graph is an `edge_index` [2, E] with sources above targets, a DGL graph, or a matrix with a row for
+each target: a `Pattern`, a `SparseMatrix`, a `TrainableAdjacency`, a `TrainableSparseMatrix`, a torch sparse
+tensor or a `SparseTensor`. Features may be sparse too."""
 
 
 class Parsed(NamedTuple):
+    """A graph as `parse` reads it."""
+
     form: Form
     structure: AnyStructure  # rows are targets
     values: Tensor | None = None
 
 
-def parse(graph: Graph, sources: int, targets: int | None, flipped: bool) -> Parsed:
+def is_edge_index(graph: object) -> bool:
+    """Whether `graph` is a dense tensor."""
+    return isinstance(graph, Tensor) and graph.layout is torch.strided
+
+
+def is_pyg_form(graph: object) -> bool:
+    """Whether PyG's own layers take a graph of this type."""
+    return isinstance(graph, Tensor) or hasattr(graph, "sparse_sizes")
+
+
+def parse(graph: Any, sources: int, targets: int | None, flipped: bool) -> Parsed:
     """`graph`, or its reverse if `flipped`. With `targets` unknown the graph decides, or else is square."""
-    if isinstance(graph, Tensor) and graph.layout is torch.strided:
+    if is_edge_index(graph):
         if targets is None:
-            hint = (
-                graph.sparse_size(0 if flipped else 1) if hasattr(graph, "sparse_size") else None
-            )  # EdgeIndex
-            targets = sources if hint is None else hint
+            declared = declared_targets(graph, flipped)
+            targets = sources if declared is None else declared
+        if graph.dtype in _NARROW_INDICES:
+            graph = graph.long()
         if flipped:
             return Parsed(Form.EDGES, structure_of_edges(graph, (sources, targets)).T)
         return Parsed(Form.EDGES, structure_of_edges(graph, (targets, sources)))
-    form, structure, values = _sized(graph)
+    form, structure, values = _parse_sized(graph)
     if flipped:
         structure = structure.T
     rows, cols = structure.shape
@@ -52,8 +84,13 @@ def parse(graph: Graph, sources: int, targets: int | None, flipped: bool) -> Par
     return Parsed(form, structure, values)
 
 
-def _sized(graph: Graph) -> Parsed:
-    """The forms that know their own size. Other libraries' types are recognised without importing them."""
+def declared_targets(edge_index: Any, flipped: bool) -> int | None:
+    """The number of targets, if `edge_index` is PyG's `EdgeIndex` and knows it."""
+    return edge_index.sparse_size(0 if flipped else 1) if hasattr(edge_index, "sparse_size") else None
+
+
+def _parse_sized(graph: Any) -> Parsed:
+    """The forms that know their own size."""
     if isinstance(graph, Pattern):
         return Parsed(Form.EDGES, structure_of(graph))
     if isinstance(graph, SparseMatrix):
@@ -61,7 +98,7 @@ def _sized(graph: Graph) -> Parsed:
     if isinstance(graph, TrainableAdjacency):
         return Parsed(Form.LEARNED, structure_of(graph.pattern), graph.edge_weight)
     if isinstance(graph, TrainableSparseMatrix):
-        return _sized(graph.matrix())
+        return _parse_sized(graph.matrix())
     if isinstance(graph, Tensor):
         matrix = from_torch_sparse(graph)
         return Parsed(Form.TORCH, structure_of(matrix.pattern), matrix.val)
@@ -69,24 +106,43 @@ def _sized(graph: Graph) -> Parsed:
         row, col, values = graph.coo()
         return Parsed(Form.TORCH_SPARSE, structure_of_entries(row, col, graph.sparse_sizes()), values)
     if hasattr(graph, "num_dst_nodes"):
-        if len(graph.canonical_etypes) != 1:
-            raise ValueError(
-                f"the DGL graph has the relations {graph.canonical_etypes}; pass one, as graph[etype]"
-            )
-        source, _, target = graph.canonical_etypes[0]
-        (col, row), shape = (
-            graph.edges(order="eid"),
-            (graph.num_dst_nodes(target), graph.num_src_nodes(source)),
-        )
-        return Parsed(
-            Form.EDGES, structure_of_entries(row, col, shape) if tracing() else cached(row, col, shape, graph)
-        )
+        return Parsed(Form.EDGES, _structure_of_dgl(graph))
     raise TypeError(
         "the graph must be an edge_index, a sparse tensor, a Pattern, a SparseMatrix, a trainable matrix or a "
         f"DGL graph, got {type(graph).__name__}"
     )
 
 
-def edge_index_of(structure: AnyStructure, flipped: bool) -> Tensor:
+def _structure_of_dgl(graph: Any) -> AnyStructure:
+    if len(graph.canonical_etypes) != 1:
+        raise ValueError(
+            f"the DGL graph has the relations {graph.canonical_etypes}; pass one, as graph[etype]"
+        )
+    source, _, target = graph.canonical_etypes[0]
+    shape = graph.num_dst_nodes(target), graph.num_src_nodes(source)
+    # DGL lists edges in their own order only from COO, which a graph may have been told not to hold.
+    has_coo = any("coo" in formats for formats in graph.formats().values())
+    col, row = (graph if has_coo else graph.formats("coo")).edges(order="eid")
+    return structure_of_entries(row, col, shape) if tracing() else cached(row, col, shape, graph)
+
+
+def edge_index_of(structure: AnyStructure, flipped: bool = False) -> Tensor:
     """The int64 `edge_index` that `parse` would turn into `structure`."""
     return torch.stack([structure.row, structure.col] if flipped else [structure.col, structure.row]).long()
+
+
+def with_attention_weights(graph: Any, adjacency: Adjacency, weights: Tensor, added_loops: bool) -> Any:
+    """`weights` [E, H] on the edges of `adjacency`, in the form that PyG returns for this kind of `graph`."""
+    structure = adjacency.as_given
+    if adjacency.call.form is Form.TORCH_SPARSE:
+        row, col = structure.row.long(), structure.col.long()
+        return type(graph)(row=row, col=col, value=weights, sparse_sizes=structure.shape)
+    if adjacency.call.form is not Form.TORCH:
+        unchanged = adjacency.call.swapped and is_edge_index(graph) and not added_loops
+        return graph if unchanged else edge_index_of(structure), weights
+    matrix = coalesce(SparseMatrix(Pattern.wrap(structure), weights))
+    if graph.layout is torch.sparse_coo:
+        adj = to_torch_sparse_coo(matrix).coalesce()
+    else:
+        adj = (to_torch_sparse_csr if graph.layout is torch.sparse_csr else to_torch_sparse_csc)(matrix)
+    return adj, adj.values()

@@ -7,8 +7,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from sparsegnn.nn import pyg
 from sparsegnn.nn.adjacency import Adjacency
-from sparsegnn.nn.linear import Features, affine, dense, is_dense, linear, maps_first
+from sparsegnn.nn.features import Features, dense, is_dense
+from sparsegnn.nn.graphs import Graph
+from sparsegnn.nn.layer import Layer
+from sparsegnn.nn.linear import affine, linear, linear_before_aggregation, read_by_edges
+from sparsegnn.ops.checks import cast
 from sparsegnn.pattern import tracing, transformed
 
 
@@ -24,18 +29,31 @@ def polynomial(adjacency: Adjacency, x: Tensor, coefficients: Sequence[float]) -
     return x * 0 if total is None else total
 
 
-def smoothed_linear(
-    adjacency: Adjacency, x: Features, coefficients: Sequence[float], module: Any, cached: bool
-) -> Tensor:
-    """module(polynomial(adjacency, x)) for a normalised adjacency, by the cheapest of three routes."""
-    if cached and _repays_caching(
-        adjacency, x, len(coefficients) - 1, getattr(module, "out_channels", x.shape[-1])
-    ):
-        return linear(module, _remembered(adjacency, dense(x), coefficients, module))
-    if not maps_first(adjacency, x, module, otherwise=False):
-        return linear(module, polynomial(adjacency, dense(x), coefficients))
-    out = polynomial(adjacency, affine(x, module.weight), coefficients)
-    return out if module.bias is None else out + module.bias
+class SmoothingLayer(Layer):
+    """What `SGConv` and `SSGConv` share."""
+
+    def _smoothed_linear(
+        self, graph: Graph, x: Features, edge_weight: Tensor | None, coefficients: Sequence[float]
+    ) -> Tensor:
+        """lin(polynomial(P, x)) for the normalised adjacency P, by the cheapest route."""
+        follows_cache = self._follows_pyg_cache(graph)
+        if follows_cache and (cache := pyg.cached_features(self)) is not None:
+            return linear(self.lin, cache.detach())
+        adjacency, lin = self._adjacency(graph, x, edge_weight).normalized(self.add_self_loops), self.lin
+        if self.cached and follows_cache:
+            smoothed = polynomial(adjacency, adjacency.widened(dense(x)), coefficients)
+            pyg.cache_features(self, smoothed)
+            return linear(lin, smoothed)
+        width = getattr(lin, "out_channels", x.shape[-1])
+        if self.cached and _repays_caching(adjacency, x, len(coefficients) - 1, width):
+            return linear(lin, _remembered(adjacency, dense(x), coefficients, lin))
+        # Without self-loops, a node's features may reach no result, and PyG's gradients ignore a NaN there.
+        may_reorder = self.add_self_loops or not self._swapped
+        if not (may_reorder and linear_before_aggregation(adjacency, x, lin, default=False, copies=True)):
+            smoothed = polynomial(adjacency, dense(x), coefficients)
+            return linear(lin, smoothed.clone() if smoothed is x and self._swapped else smoothed)
+        out = polynomial(adjacency, affine(read_by_edges(adjacency, x), lin.weight), coefficients)
+        return out if lin.bias is None else out + cast(lin.bias, out.dtype)
 
 
 def _repays_caching(adjacency: Adjacency, x: Features, hops: int, width_out: int) -> bool:

@@ -1,70 +1,114 @@
-"""What all layers share: reading the graph, and handing over to PyG when only its path will do."""
+"""What all layers share: reading a call's graph and features into an `Adjacency`."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
-from torch_geometric.nn import MessagePassing, aggr
+from torch_geometric.nn import MessagePassing
 
 from sparsegnn.kernels import sum_dtype
 from sparsegnn.nn import pyg
-from sparsegnn.nn.adjacency import Adjacency
-from sparsegnn.nn.graphs import Form, Graph, edge_index_of, parse
-from sparsegnn.nn.linear import Features, dense, is_dense
+from sparsegnn.nn.adjacency import Adjacency, Call, Form
+from sparsegnn.nn.fallback import (
+    REDUCTIONS,
+    Unsupported,
+    pyg_forward,
+    refuse_weights_beside,
+    require_pyg_s_result,
+    state_reason,
+)
+from sparsegnn.nn.features import Features, Pair, pair
+from sparsegnn.nn.graphs import Graph, Parsed, is_edge_index, is_pyg_form, parse
 from sparsegnn.ops.checks import cast, check
+from sparsegnn.pattern import tracing
 
-Pair = tuple[Features, Features | None]  # of sources and targets
 Size = tuple[int, int] | None
 
-_REDUCTIONS = {
-    aggr.SumAggregation: "sum",
-    aggr.MeanAggregation: "mean",
-    aggr.MaxAggregation: "max",
-    aggr.MinAggregation: "min",
-}
-
-
-def pair(x: Features | Pair) -> Pair:
-    return (x[0], x[1]) if isinstance(x, (tuple, list)) else (x, x)
-
-
-def detour(layer: MessagePassing) -> str | None:
-    """What about a layer, ours or PyG's, only PyG's path can honour."""
-    if overridden := getattr(type(layer), "overridden", ()):
-        return f"{type(layer).__name__} overrides {overridden[0]}()"
-    if (step := pyg.patched_step(layer)) is not None:
-        return f"it has {step}" if step.endswith("hooks") else f"its {step}() is replaced"
-    aggregation = layer._modules["aggr_module"]
-    if type(aggregation) not in _REDUCTIONS:
-        return f"its aggregation is {aggregation}"
-    return "its aggregation has hooks" if pyg.has_hooks(aggregation, globally=False) else None
+_PYG_MATRICES = (Form.TORCH, Form.TORCH_SPARSE)
 
 
 class Layer(pyg.Untemplated):
     """The first base of each layer. The second is PyG's layer, for the constructor and the parameters."""
 
-    original: ClassVar[Any]  # PyG's layer
-    overridden: ClassVar[tuple[str, ...]] = ()
-    bipartite: ClassVar[bool] = False
-    # The forms whose values PyG's layer does not take as edge weights.
-    unweighted: ClassVar[tuple[Form, ...]] = ()
-    strict_path = False  # set by `accelerate`
+    _takes_pairs: ClassVar[bool] = False  # of (source, target) features
+    _unweighted_forms: ClassVar[tuple[Form, ...]] = ()  # whose values PyG's layer does not take as weights
+    _number_settings: ClassVar[tuple[str, ...]] = ()  # that the fast path cannot take as tensors
+    _overridden: ClassVar[tuple[str, ...]] = ()  # steps of message passing, by a subclass
+    _strict = False  # set by `accelerate`
+    _last_fallback: str | None = None  # why the last call's inputs needed PyG's path
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls.original = next(base for base in cls.__mro__ if base.__module__.startswith("torch_geometric."))
-        cls.overridden = pyg.overridden_steps(cls, cls.original)
+        cls._pyg_class = next(base for base in cls.__mro__ if base.__module__.startswith("torch_geometric."))
+        cls._overridden = pyg.overridden_steps(cls, cls._pyg_class)
 
-    def detour(self) -> str | None:
-        """Why this layer has to take PyG's path now, or None."""
-        return detour(self)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        renamed = {"was_swapped": "_swapped", "strict_path": "_strict"}  # in pickles of 0.1.0
+        super().__setstate__({renamed.get(name, name): value for name, value in state.items()})
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            f"torch.jit.script cannot compile sparsegnn's {type(self).__name__}. Call sparsegnn.restore(model) "
+            "first if the model was accelerated, or use torch.jit.trace, torch.export or torch.onnx.export"
+        )
+
+    # The fallback
+
+    def _fallback_reason(self) -> str | None:
+        """Why this layer has to take PyG's path whatever its input, or None."""
+        return state_reason(self, type(self), self._swapped)
+
+    @staticmethod
+    def _swap_reason(layer: MessagePassing) -> str | None:
+        """A state of this kind of layer in which its fast path is not PyG's, or None."""
+        return None
+
+    def _fall_back(self, reason: str, arguments: dict[str, Any]) -> Any:
+        out = pyg_forward(self, reason, arguments)
+        if not tracing() and self._fallback_reason() is None:
+            self._last_fallback = reason
+        return out
+
+    def _refuse(self, error: Exception) -> NoReturn:
+        """Raise `error`, unless the layer is swapped and PyG accepts the input."""
+        if self._swapped:
+            raise Unsupported(str(error), error)
+        raise error
+
+    # Reading the graph
 
     @property
-    def reads_targets(self) -> bool:
+    def _is_flipped(self) -> bool:
+        return self.flow == "target_to_source"
+
+    @property
+    def _reads_targets(self) -> bool:
         """Whether the layer uses the targets' own features or degrees."""
         return True
 
-    def adjacency(
+    def _follows_pyg_cache(self, graph: Graph) -> bool:
+        """Whether `cached=True` means, as in PyG, that the first call's graph serves all later ones."""
+        return self._swapped and is_pyg_form(graph)
+
+    def _parse(self, graph: Graph, x: Features | Pair, size: Size) -> Parsed:
+        """The graph under this layer's flow, with as many nodes as x and `size` say."""
+        if isinstance(x, (tuple, list)) and not self._takes_pairs:
+            raise ValueError(f"{type(self).__name__} takes one feature matrix, not a (source, target) pair")
+        source, target = pair(x)
+        sources = source.shape[self.node_dim]
+        targets = None if target is None else target.shape[self.node_dim]
+        if target is x and not self._reads_targets:  # so that a matrix may be rectangular
+            targets = None
+        if size is not None:
+            given = [int(count) if isinstance(count, Tensor) and not tracing() else count for count in size]
+            targets = given[1] if targets is None else targets
+            if given[0] not in (None, sources) or given[1] not in (None, targets):
+                raise ValueError(
+                    f"size is {tuple(given)}, but the features have {sources} and {targets} nodes"
+                )
+        return parse(graph, sources, targets, self._is_flipped)
+
+    def _adjacency(
         self,
         graph: Graph,
         x: Features | Pair,
@@ -73,63 +117,61 @@ class Layer(pyg.Untemplated):
         edge_attr: Tensor | None = None,
     ) -> Adjacency:
         """The graph as this layer applies it to x: under its flow, aggregation, node_dim and explainer mask."""
-        if isinstance(x, (tuple, list)) and not self.bipartite:
-            raise ValueError(f"{type(self).__name__} takes one feature matrix, not a (source, target) pair")
-        source, target = pair(x)
-        node_dim = self.node_dim
-        sources, targets = source.shape[node_dim], None if target is None else target.shape[node_dim]
-        if target is x and not self.reads_targets:  # so that a matrix may be rectangular
-            targets = None
-        if size is not None:
-            targets = size[1] if targets is None else targets
-            if size[0] not in (None, sources) or size[1] not in (None, targets):
-                raise ValueError(
-                    f"size is {tuple(size)}, but the features have {sources} and {targets} nodes"
-                )
-        form, structure, values = parse(graph, sources, targets, self.flow == "target_to_source")
-
-        reduce = _REDUCTIONS.get(type(self._modules["aggr_module"]), "sum")
-        adjacency = Adjacency(structure, sum_dtype(source.dtype), reduce, node_dim)
-        if form is not Form.EDGES:
-            if edge_weight is not None:
-                raise ValueError(
-                    f"edge_weight cannot be given beside {form.value}: put the weights in its values"
-                )
-            edge_weight, adjacency.trusted = None if form in self.unweighted else values, form is Form.LEARNED
-            if edge_attr is None and form in self.unweighted and values is not None:
-                edge_attr = values if form is Form.TORCH_SPARSE or values.dim() > 1 else None
-        if edge_weight is not None:
-            adjacency.values = _per_edge("edge_weight", edge_weight, adjacency)
-        if (mask := pyg.explainer_mask(self)) is not None:
-            adjacency.mask = _per_edge("the explainer's edge mask", mask, adjacency)
-        adjacency.features = edge_attr
+        try:
+            adjacency = self._read(graph, x, edge_weight, size, edge_attr)
+        except (TypeError, ValueError) as error:
+            self._refuse(error)
+        except IndexError as error:
+            if self._swapped and is_edge_index(graph):  # PyG drops self-loops before it looks at them
+                edges: Any = graph
+                self._parse(edges[:, edges[0] != edges[1]], x, size)
+            self._refuse(error)
+        if self._last_fallback is not None and not tracing():
+            self._last_fallback = None
         return adjacency
 
-    def via_pyg(self, x: Features | Pair, graph: Graph, **arguments: Any) -> Any:
-        """Run PyG's own `forward`. A graph in a form that PyG lacks becomes an `edge_index`."""
-        name, reason = type(self).__name__, self.detour()
-        if self.strict_path and reason:
-            raise RuntimeError(f"{name} was accelerated with strict=True, but needs PyG's path: {reason}")
-        source, target = pair(x)
-        if not is_dense(graph) or getattr(self, "improved", False):
-            adjacency = self.adjacency(graph, x, arguments.get("edge_weight"), arguments.get("size"))
-            if is_dense(graph) or not (isinstance(graph, Tensor) or hasattr(graph, "sparse_sizes")):
-                graph = edge_index_of(adjacency.structure, self.flow == "target_to_source")
-                if "size" in arguments and target is None:
-                    arguments["size"] = adjacency.structure.shape[::-1]
-                if "edge_weight" in arguments:  # also ones, without which PyG ignores `improved`
-                    arguments["edge_weight"] = adjacency.weights().to(source.dtype)
-                elif (weights := adjacency.values) is not None and (
-                    weights.requires_grad or (weights != 1).any()
-                ):
-                    raise ValueError(
-                        f"{name} needs PyG's path, which takes no edge weights, because {reason}"
-                    )
-        elif graph.dtype is torch.int32:
-            graph = graph.long()
-        given = dense(source) if source is x else (dense(source), None if target is None else dense(target))
-        pyg.forget_graph(self)
-        return self.original.forward(self, x=given, edge_index=graph, **arguments)
+    def _read(
+        self, graph: Any, x: Features | Pair, weights: Tensor | None, size: Size, edge_attr: Tensor | None
+    ) -> Adjacency:
+        source, swapped = pair(x)[0], self._swapped
+        reduce = REDUCTIONS[type(pyg.aggregation_of(self))]
+        repeats_show = reduce != "sum" or Form.TORCH in self._unweighted_forms
+        if swapped and repeats_show and isinstance(graph, Tensor) and graph.layout is torch.sparse_coo:
+            if graph.dense_dim() and not graph.is_coalesced():
+                raise Unsupported(
+                    "PyG averages the repeated entries of an uncoalesced tensor into its self-loops"
+                )
+            graph = graph.coalesce()
+        form, structure, values = self._parse(graph, x, size)
+
+        pyg_matrix = swapped and form in _PYG_MATRICES
+        if form is not Form.EDGES:
+            if not pyg_matrix:  # beside which PyG drops them
+                refuse_weights_beside(form, weights)
+            weights = values
+        if form in self._unweighted_forms and values is not None:
+            weights = None
+            if edge_attr is None and (values.dim() > 1 or (form is Form.TORCH_SPARSE and not swapped)):
+                edge_attr = values
+        if source.dtype.is_complex or (isinstance(weights, Tensor) and weights.is_complex()):
+            raise Unsupported("it was given complex numbers")
+
+        mask = pyg.explainer_mask(self, structure.shape, structure.nnz)
+        weight_dtype = None if pyg_matrix else source.dtype
+        if swapped and not pyg_matrix and isinstance(weights, Tensor):
+            weight_dtype = weights.dtype
+        call = Call(form, self._is_flipped, swapped, source, weight_dtype)
+        adjacency = Adjacency(structure, sum_dtype(source.dtype), reduce, self.node_dim, call)
+        if weights is not None:
+            adjacency.values = _per_edge("edge_weight", weights, adjacency)
+        if mask is not None:
+            adjacency.mask = _per_edge("the explainer's edge mask", mask, adjacency)
+        adjacency.features = edge_attr
+        if swapped and (form is Form.EDGES or pyg_matrix):
+            require_pyg_s_result(self, graph, x, adjacency, weights)
+            if weights is not None and not (source.requires_grad and adjacency.is_linear):
+                return adjacency.with_own_values()  # which PyG's backward may then not read
+        return adjacency
 
 
 def _per_edge(name: str, weights: Tensor, adjacency: Adjacency) -> Tensor:

@@ -1,7 +1,7 @@
 """Linear maps of dense or sparse features, and their place before or after an aggregation."""
 
 from collections.abc import Iterable
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 import torch_geometric.nn
@@ -9,19 +9,13 @@ from torch import Tensor
 
 from sparsegnn import ops
 from sparsegnn.nn.adjacency import Adjacency
-from sparsegnn.nn.pyg import has_hooks
+from sparsegnn.nn.features import Features, dense, is_dense
+from sparsegnn.nn.pyg import has_global_hooks, has_own_hooks
 from sparsegnn.ops import dense as dense_ops
+from sparsegnn.ops.checks import cast
+from sparsegnn.ops.linear import count_power
+from sparsegnn.pattern.modes import portable, saves_operands
 from sparsegnn.sparse import SparseMatrix, from_torch_sparse
-
-Features = Tensor | SparseMatrix  # a tensor may be sparse too
-
-
-def is_dense(x: object) -> TypeGuard[Tensor]:
-    return isinstance(x, Tensor) and x.layout is torch.strided
-
-
-def dense(x: Features) -> Tensor:
-    return x if is_dense(x) else x.to_dense()
 
 
 def affine(x: Features, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -39,20 +33,22 @@ class Linear(torch.nn.Linear):
     """torch's `Linear` that also takes sparse features: a `SparseMatrix` or a torch sparse tensor."""
 
     def forward(self, input: Features) -> Tensor:
+        """From [..., in_features], or a sparse [N, in_features], to a dense [..., out_features]."""
         return affine(input, self.weight, self.bias)
 
 
 _PLAIN = (torch_geometric.nn.Linear, torch.nn.Linear, Linear)
+_PLAIN_WEIGHTS = (torch.nn.Parameter, Tensor)
+_GATHER_COST = 8  # of a number, in multiply-adds
 
 
 def is_plain(module: torch.nn.Module) -> bool:
     """Whether calling `module` is `affine` and nothing else. A lazy module has a hook until its first call."""
-    return (
-        type(module) in _PLAIN
-        and not has_hooks(module)
-        and "forward" not in module.__dict__
-        and type(module.weight) in (torch.nn.Parameter, Tensor)
-    )
+    return type(module) in _PLAIN and _runs_forward_alone(module) and type(module.weight) in _PLAIN_WEIGHTS
+
+
+def _runs_forward_alone(module: torch.nn.Module) -> bool:
+    return not (has_own_hooks(module) or has_global_hooks() or "forward" in module.__dict__)
 
 
 def linear(module: Any, x: Features, addend: Tensor | None = None) -> Tensor:
@@ -70,45 +66,76 @@ def linear(module: Any, x: Features, addend: Tensor | None = None) -> Tensor:
 
 def network(module: Any, x: Tensor) -> Tensor:
     """module(x), with the linear maps of a plain `Sequential` on our kernels."""
-    if type(module) is not torch.nn.Sequential or has_hooks(module) or "forward" in module.__dict__:
+    if type(module) is not torch.nn.Sequential or not _runs_forward_alone(module):
         return affine(x, module.weight, module.bias) if is_plain(module) else module(x)
     for step in module:
         x = network(step, x)
     return x
 
 
-def maps_first(adjacency: Adjacency, x: Features, module: Any, otherwise: bool) -> bool:
-    """Whether to apply `module` before aggregating. Where the order is free, the narrower side is aggregated."""
-    if not (
-        adjacency.is_linear and is_plain(module) and adjacency.node_dim % len(x.shape) < len(x.shape) - 1
-    ):
-        return otherwise
+def linear_before_aggregation(
+    adjacency: Adjacency, x: Features, module: Any, default: bool, copies: bool = False
+) -> bool:
+    """Whether to apply `module` before aggregating. Where the order is free, the narrower side is aggregated.
+
+    `default` is PyG's order, and `copies` says that mapping first would need `read_by_edges`.
+    """
+    nodes_come_last = adjacency.node_dim % len(x.shape) == len(x.shape) - 1
+    if not adjacency.is_linear or nodes_come_last or not is_plain(module):
+        return default
     if not is_dense(x):
         return True
     width_out, width_in = module.weight.shape
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or portable():
         return bool(width_out < width_in)
     # Features that need no gradient are aggregated in one direction only.
     passes = 2 if torch.is_grad_enabled() and not x.requires_grad else 1
     (rows, cols), nnz = adjacency.structure.shape, adjacency.structure.nnz
-    gathers = nnz * (passes * width_out - width_in) * 8  # a gathered number costs about 8 multiply-adds
-    cost = gathers + (cols - rows) * width_in * width_out
-    return otherwise if cost == 0 else cost < 0
+    gathers = nnz * (passes * width_out - width_in)
+    if copies and _needs_copy(adjacency, x):
+        gathers += cols * width_in
+    cost = gathers * _GATHER_COST + (cols - rows) * width_in * width_out
+    return default if cost == 0 else cost < 0
 
 
-def all_map_first(adjacency: Adjacency, x: Features, modules: Iterable[Any]) -> bool:
+def all_linear_before_aggregation(adjacency: Adjacency, x: Features, modules: Iterable[Any]) -> bool:
     """Whether whole calls of `modules`, and so any bias too, may and should precede the aggregation."""
     return all(
-        maps_first(adjacency, x, module, otherwise=False) and module.bias is None for module in modules
+        linear_before_aggregation(adjacency, x, module, default=False) and module.bias is None
+        for module in modules
     )
+
+
+def read_by_edges(adjacency: Adjacency, x: Features) -> Features:
+    """x for a linear map that a swapped layer moves ahead of the aggregation.
+
+    PyG's backward reads a gathered copy. So this is a copy too, with zeros for sources that have no edge:
+    the caller may change x in place, and a NaN in a row that no edge reads reaches no gradient.
+    """
+    if not _needs_copy(adjacency, x):
+        return x
+    has_edges = count_power(adjacency.structure.T, 1.0, adjacency.dtype) > 0
+    return torch.where(has_edges[:, None], dense(x), 0)
+
+
+def _needs_copy(adjacency: Adjacency, x: Features) -> bool:
+    return adjacency.call.swapped and saves_operands() and is_dense(x)
 
 
 def neighbours_and_root(
     adjacency: Adjacency, source: Features, module: Any, target: Features | None, root: Any
 ) -> Tensor:
     """module(A source) + root(target), in the cheaper order. Either of the last two may be None."""
-    if not maps_first(adjacency, source, module, otherwise=False):
+    has_root = target is not None and root is not None
+    copies = not (has_root and target is source)  # otherwise PyG's backward reads the source itself too
+    if not linear_before_aggregation(adjacency, source, module, default=False, copies=copies):
         out = linear(module, adjacency.apply(dense(source)))
-        return out if target is None or root is None else linear(root, target, out)
-    addend = module.bias if target is None or root is None else linear(root, target, module.bias)
-    return adjacency.apply(affine(source, module.weight), addend)
+        return linear(root, target, out) if has_root else out  # type: ignore[arg-type]
+    mapped = affine(read_by_edges(adjacency, source) if copies else source, module.weight)
+    bias = None if module.bias is None else cast(module.bias, mapped.dtype)  # as autocast would
+    return adjacency.apply(mapped, linear(root, target, bias) if has_root else bias)  # type: ignore[arg-type]
+
+
+def unhooked_maps_reason(layer: Any) -> str | None:
+    """PyG skips the hooks of some of a multi-hop layer's `lins`, and only its own code knows which."""
+    return "its linear maps have hooks" if any(map(has_own_hooks, layer._modules["lins"])) else None

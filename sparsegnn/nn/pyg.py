@@ -1,10 +1,17 @@
 """Everything that rests on PyG's private API. pyproject.toml admits only versions that it is tested on."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
 
 import torch
+import torch_geometric
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
+
+# Whether GAT and GATv2 return their weights for `return_attention_weights=False` too.
+RETURNS_WEIGHTS_FOR_FALSE = torch_geometric.__version__.startswith("2.7.")
 
 _ALL = torch.nn.modules.module
 _STAGES = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
@@ -23,20 +30,38 @@ _CACHES = ("_cached_edge_index", "_cached_adj_t", "_cached_x", "_cached_h")
 
 
 class Untemplated(MessagePassing):
-    """A `MessagePassing` that keeps out of PyG's generated code.
+    """A `MessagePassing` for which PyG generates no code.
 
-    PyG caches that code by class name, so a subclass named like its parent would break it for both.
+    PyG caches that code by class name, so a subclass named like its parent would break it for both. A swapped
+    layer runs the code that was generated for `_pyg_class`, which differs from the generic code in details.
     """
 
-    propagate = _orig_propagate = _jinja_propagate = MessagePassing.propagate
-    edge_updater = _orig_edge_updater = _jinja_edge_updater = MessagePassing.edge_updater
+    _pyg_class: ClassVar[Any]
+    _swapped = False  # set by `accelerate`
+
+    def propagate(self, *args: Any, **kwargs: Any) -> Any:
+        """PyG's `propagate`."""
+        return (self._pyg_class if self._swapped else MessagePassing).propagate(self, *args, **kwargs)
+
+    def edge_updater(self, *args: Any, **kwargs: Any) -> Any:
+        """PyG's `edge_updater`."""
+        return (self._pyg_class if self._swapped else MessagePassing).edge_updater(self, *args, **kwargs)
+
+    # PyG's `explain` and `decomposed_layers` setters switch between these.
+    _orig_propagate, _jinja_propagate = MessagePassing.propagate, propagate
+    _orig_edge_updater, _jinja_edge_updater = MessagePassing.edge_updater, edge_updater
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         pass
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("_swapped"):  # this process may not have generated the code yet
+            self._pyg_class.__new__(self._pyg_class).__setstate__(state)
+        super().__setstate__(state)
+
     def _collect(self, args: Any, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        # The generated code reads a pair as (senders, receivers) under either flow; the generic code does not.
-        if self.flow == "target_to_source":
+        # Our layers read a pair as (senders, receivers) under either flow; the generic code does not.
+        if self.flow == "target_to_source" and not self._swapped:
             kwargs = {
                 key: item[::-1] if isinstance(item, (tuple, list)) else item for key, item in kwargs.items()
             }
@@ -46,10 +71,7 @@ class Untemplated(MessagePassing):
 def overridden_steps(cls: type, original: type) -> tuple[str, ...]:
     """The steps of message passing that `cls` defines otherwise than PyG's layer `original`."""
     changed = [name for name in _STEPS if getattr(cls, name, None) is not getattr(original, name, None)]
-    return (
-        *changed,
-        *(name for name in _TEMPLATED if getattr(cls, name) is not getattr(MessagePassing, name)),
-    )
+    return *changed, *(name for name in _TEMPLATED if getattr(cls, name) is not getattr(Untemplated, name))
 
 
 def patched_step(layer: MessagePassing) -> str | None:
@@ -74,36 +96,122 @@ def _is_stock(layer: MessagePassing, name: str) -> bool:
 
 
 def change_class(layer: MessagePassing, cls: type) -> None:
+    """Make `layer` an instance of `cls`, in place."""
     for name in _TEMPLATED:
         if name in layer.__dict__ and _is_stock(layer, name):
             del layer.__dict__[name]
     layer.__class__ = cls
-    if layer._explain or layer.decomposed_layers != 1:  # which generated code ignores
+    if not uses_generated_code(layer):
         layer.propagate = MessagePassing.propagate.__get__(layer)
-    forget_graph(layer)
 
 
-def forget_graph(layer: MessagePassing) -> None:
-    """Empty the caches of `cached=True`, which PyG never checks against the next graph."""
-    for name in _CACHES:
-        if layer.__dict__.get(name) is not None:
-            setattr(layer, name, None)
+def uses_generated_code(layer: MessagePassing) -> bool:
+    """Explaining and `decomposed_layers` need PyG's generic `propagate`."""
+    return not layer._explain and layer.decomposed_layers == 1
 
 
-def explainer_mask(layer: MessagePassing) -> Tensor | None:
+def aggregation_of(layer: MessagePassing) -> torch.nn.Module:
+    """`layer.aggr_module`, without the cost of `Module.__getattr__`."""
+    return layer._modules.get("aggr_module")
+
+
+def has_matrix_product(layer: MessagePassing) -> bool:
+    """Whether PyG's layer can multiply by a matrix, in place of passing messages."""
+    return type(layer).message_and_aggregate is not MessagePassing.message_and_aggregate
+
+
+def multiplies_matrices(layer: MessagePassing, reduce: str) -> bool:
+    """Whether PyG's layer would now do so, and under `reduce`."""
+    return layer.fuse and not layer._explain and ("sum" if layer.aggr == "add" else layer.aggr) == reduce
+
+
+def multiplies_edge_index(layer: MessagePassing, edge_index: Any) -> bool:
+    """Whether PyG's layer takes this `EdgeIndex` as a matrix."""
+    return layer.SUPPORTS_FUSED_EDGE_INDEX and edge_index.is_sorted_by_col and not layer._explain
+
+
+# `cached=True`. Swapped layers keep PyG's own caches, so that a cache survives `accelerate` and `restore`.
+
+
+def cached_graph(layer: MessagePassing, graph: Any) -> tuple[Any, Tensor | None] | None:
+    """The normalised graph and edge weights that PyG would use in place of `graph`."""
+    if isinstance(graph, Tensor):
+        return layer._cached_edge_index
+    return None if layer._cached_adj_t is None else (layer._cached_adj_t, None)
+
+
+def cache_graph(
+    layer: MessagePassing, graph: Any, edge_weight: Tensor | None, x: Any, improved: bool
+) -> Tensor | None:
+    """Fill the cache that `cached_graph` reads, and return its edge weights."""
+    nodes = x.shape[layer.node_dim]
+    normalized = gcn_norm(graph, edge_weight, nodes, improved, layer.add_self_loops, layer.flow, x.dtype)
+    if not isinstance(graph, Tensor):
+        layer._cached_adj_t = normalized
+        return None
+    layer._cached_edge_index = normalized
+    return normalized[1]
+
+
+def cached_features(layer: MessagePassing) -> Tensor | None:
+    """The smoothed features that `SGConv` or `SSGConv` has cached."""
+    return getattr(layer, _features_cache(layer))
+
+
+def cache_features(layer: MessagePassing, smoothed: Tensor) -> None:
+    """Fill the cache that `cached_features` reads. `SGConv` fills it only in a hop."""
+    if layer.K > 0 or _features_cache(layer) == "_cached_h":
+        setattr(layer, _features_cache(layer), smoothed)
+
+
+def _features_cache(layer: MessagePassing) -> str:
+    return "_cached_x" if isinstance(layer, torch_geometric.nn.SGConv) else "_cached_h"
+
+
+@contextmanager
+def caches_set_aside(layer: MessagePassing) -> Iterator[None]:
+    """Let PyG's `forward` neither use nor change the layer's caches."""
+    saved = {name: getattr(layer, name) for name in _CACHES if name in layer.__dict__}
+    for name in saved:
+        setattr(layer, name, None)
+    try:
+        yield
+    finally:
+        for name, cache in saved.items():
+            setattr(layer, name, cache)
+
+
+# Explainers and hooks
+
+
+def explainer_mask(layer: MessagePassing, shape: tuple[int, int], edges: int) -> Tensor | None:
+    """The factor that an explainer puts on each edge of a graph with this `shape` and number of `edges`."""
     if not layer._explain or "explain_message" in layer.__dict__:
         return None
     if layer._edge_mask is None:
         raise ValueError("the layer is being explained, but no edge mask has been set")
-    return layer._edge_mask.sigmoid() if layer._apply_sigmoid else layer._edge_mask
+    mask = layer._edge_mask.sigmoid() if layer._apply_sigmoid else layer._edge_mask
+    has_added_loops = layer.__dict__.get("_cached_edge_index") is not None
+    if has_added_loops and mask.shape[0] != edges:
+        return torch.cat([mask[layer._loop_mask], mask.new_ones(shape[0])])
+    return mask
 
 
-def has_hooks(module: torch.nn.Module, globally: bool = True) -> bool:
-    """Whether calling `module` runs hooks of its own or, with `globally`, hooks set on all modules."""
-    own = (
+def has_own_hooks(module: torch.nn.Module) -> bool:
+    """Whether `module` has forward or backward hooks."""
+    return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
     )
-    return bool(own or (globally and (_ALL._global_forward_hooks or _ALL._global_forward_pre_hooks)))
+
+
+def has_global_hooks() -> bool:
+    """Whether forward or backward hooks are set on all modules."""
+    return bool(
+        _ALL._global_forward_hooks
+        or _ALL._global_forward_pre_hooks
+        or _ALL._global_backward_hooks
+        or _ALL._global_backward_pre_hooks
+    )

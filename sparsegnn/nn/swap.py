@@ -7,11 +7,14 @@ import torch
 from torch_geometric.nn import MessagePassing
 
 from sparsegnn.nn import conv, pyg
-from sparsegnn.nn.layer import Layer, detour
+from sparsegnn.nn.fallback import state_reason
+from sparsegnn.nn.layer import Layer
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_OURS: dict[type, type[Layer]] = {getattr(conv, name).original: getattr(conv, name) for name in conv.__all__}
+_OURS: dict[type, type[Layer]] = {
+    getattr(conv, name)._pyg_class: getattr(conv, name) for name in conv.__all__
+}
 
 
 class Row(NamedTuple):
@@ -41,15 +44,15 @@ def accelerate(model: Model, strict: bool = False) -> Model:
         layer for _, layer in _layers(model) if not isinstance(layer, Layer) and _obstacle(layer) is None
     ]
     if strict:
-        slow = [(name, _obstacle(layer) or detour(layer)) for name, layer in _layers(model)]
+        slow = [(name, _obstacle(layer) or _fallback_reason(layer)) for name, layer in _layers(model)]
         if problems := [f"{name or 'the model'}: {reason}" for name, reason in slow if reason]:
             raise ValueError("not every layer can be accelerated:\n  " + "\n  ".join(problems))
     for layer in swaps:
         pyg.change_class(layer, _OURS[type(layer)])
-        layer.was_swapped = True
+        layer._swapped = True
     for _, layer in _layers(model):
         if isinstance(layer, Layer):
-            layer.strict_path = strict
+            layer._strict = strict
     return model
 
 
@@ -59,9 +62,10 @@ def restore(model: Model) -> Model:
     A layer whose class has changed since, as under `torch.nn.utils.parametrize`, stays as it is.
     """
     for _, layer in _layers(model):
-        layer.__dict__.pop("strict_path", None)
-        if type(layer) in _OURS.values() and layer.__dict__.pop("was_swapped", False):
-            pyg.change_class(layer, layer.original)
+        layer.__dict__.pop("_strict", None)
+        layer.__dict__.pop("_last_fallback", None)
+        if type(layer) in _OURS.values() and layer.__dict__.pop("_swapped", False):
+            pyg.change_class(layer, layer._pyg_class)
     return model
 
 
@@ -70,7 +74,9 @@ def report(model: torch.nn.Module) -> Report:
     rows = Report()
     for name, layer in _layers(model):
         if isinstance(layer, Layer):
-            reason = layer.detour()
+            reason = layer._fallback_reason()
+            if reason is None and layer._last_fallback is not None:
+                reason = f"in its last call, {layer._last_fallback}"
             rows.append(Row(name, type(layer).__name__, "fallback" if reason else "fast", reason or ""))
         else:
             rows.append(Row(name, type(layer).__name__, "left", _obstacle(layer) or "not accelerated"))
@@ -93,6 +99,11 @@ def _obstacle(layer: MessagePassing) -> str | None:
         return f"it is a subclass of {parent}" if parent else f"sparsegnn has no {kind.__name__}"
     if "forward" in layer.__dict__:
         return "its forward() is replaced"
-    if getattr(layer, "improved", False):
-        return "PyG ignores improved=True on graphs without weights, so results would change"
     return None
+
+
+def _fallback_reason(layer: MessagePassing) -> str | None:
+    """Why a layer that is ours, or can be swapped, would take PyG's path."""
+    if isinstance(layer, Layer):
+        return layer._fallback_reason()
+    return state_reason(layer, _OURS[type(layer)], swapped=True)

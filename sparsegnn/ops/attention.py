@@ -12,9 +12,9 @@ from torch import Tensor
 
 from sparsegnn.kernels import dropout, sum_dtype
 from sparsegnn.ops.checks import alike, check, coefficients
-from sparsegnn.ops.linear import SDDMM, SPMM, Maybe, Needs, like_rows, spread_rows
+from sparsegnn.ops.linear import SPMM, Maybe, Needs, like_rows
 from sparsegnn.ops.routing import Operator, regraphed
-from sparsegnn.ops.scores import GATV2_SCORES, SOFTMAX, gatv2_operands
+from sparsegnn.ops.scores import SOFTMAX, Score, dot_score, gat_score, gatv2_score, scores_of
 from sparsegnn.pattern import AnyStructure, Pattern, structure_of
 
 
@@ -41,9 +41,9 @@ def dot_attention(
     q, k, v = alike("q, k and v", q, k, v)
     factor = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
     if q.dim() == 2:
-        q, k, v = q[:, None], k[:, None], v[:, None]
-        return _attend(structure, "dot", q, k, v, None, factor, edge_bias, dropout).squeeze(1)
-    return _attend(structure, "dot", q, k, v, None, factor, edge_bias, dropout)
+        score = dot_score(structure, q[:, None], k[:, None], factor)
+        return fused_attention(structure, score, v[:, None], edge_bias, dropout).squeeze(1)
+    return fused_attention(structure, dot_score(structure, q, k, factor), v, edge_bias, dropout)
 
 
 def gat_attention(
@@ -61,12 +61,8 @@ def gat_attention(
     score_row is [N, H], score_col is [M, H] and v is [M, H, F]; the result is [N, H, F].
     """
     structure = structure_of(pattern)
-    rows, cols = structure.shape
-    check(structure, "v", v, (cols, "H", "F"))
-    check(structure, "score_row", score_row, (rows, v.shape[1]))
-    check(structure, "score_col", score_col, (cols, v.shape[1]))
-    a, b = coefficients("score_row", score_row, v), coefficients("score_col", score_col, v)
-    return _attend(structure, "gat", a, b, v, None, negative_slope, edge_bias, dropout)
+    score = gat_score(structure, score_row, score_col, v, negative_slope)
+    return fused_attention(structure, score, v, edge_bias, dropout)
 
 
 def gatv2_attention(
@@ -84,29 +80,31 @@ def gatv2_attention(
     x_row is [N, H, F], x_col is [M, H, F] and att is [H, F]; the result is [N, H, F].
     """
     structure = structure_of(pattern)
-    x_row, x_col, att = gatv2_operands(structure, x_row, x_col, att)
-    return _attend(structure, "gatv2", x_row, x_col, None, att, negative_slope, edge_bias, dropout)
+    score = gatv2_score(structure, x_row, x_col, att, negative_slope)
+    return fused_attention(structure, score, score.b, edge_bias, dropout)
 
 
-def _attend(
-    structure: AnyStructure,
-    score: str,
-    a: Tensor,
-    b: Tensor,
-    v: Maybe,
-    att: Maybe,
-    factor: float,
-    bias: Maybe,
-    p: float,
-) -> Tensor:
-    if isinstance(factor, Tensor):
-        raise TypeError("scale and negative_slope must be numbers; to learn a scale, multiply q by it")
+def fused_attention(structure: AnyStructure, score: Score, v: Tensor, bias: Maybe, p: float) -> Tensor:
+    """Mix v [M, H, F] by the softmax of `score` plus `bias`, with dropout `p`. GATv2 mixes its own keys."""
+    kind, a, b, att, factor = score
+    if kind == "dot":
+        check(structure, "v", v, (*b.shape[:2], "F"))
+        a, b, v = alike("q, k and v", a, b, v)
     if bias is not None:
         check(structure, "edge_bias", bias, (structure.nnz,), (structure.nnz, a.shape[1]))
         bias = coefficients("edge_bias", bias, a)
-    return _ATTENTION(structure, score, a, b, v, att, float(factor), bias, draw_seed(p, a.device), float(p))[
-        0
-    ]
+    seed = draw_seed(p, a.device)
+    out, _ = _ATTENTION(
+        structure, kind, a, b, None if kind == "gatv2" else v, att, factor, bias, seed, float(p)
+    )
+    return out
+
+
+def attention_weights(structure: AnyStructure, scores: Tensor, bias: Maybe) -> Tensor:
+    """The softmax within each row of `scores` [E, H] plus `bias`, which is [E] or [E, H]."""
+    if bias is not None:
+        scores = scores + (bias[:, None] if bias.dim() == 1 else bias)
+    return SOFTMAX(structure, scores)
 
 
 def draw_seed(p: float, device: torch.device) -> Maybe:
@@ -116,25 +114,11 @@ def draw_seed(p: float, device: torch.device) -> Maybe:
     return torch.randint(1 << 62, (), device=device) if p > 0 else None
 
 
-def unfused_scores(
-    structure: AnyStructure, score: str, a: Tensor, b: Tensor, att: Maybe, factor: float
-) -> Tensor:
-    """The [E, H] scores of checked arguments; see `kernels.Backend.attention`."""
-    if score == "gatv2":
-        return GATV2_SCORES(structure, a, b, att, factor)
-    if score == "dot":
-        return SDDMM(structure, a, b, None, None) * factor
-    return torch.nn.functional.leaky_relu(spread_rows(structure, a) + spread_rows(structure.T, b), factor)
-
-
 def _backward(structure: AnyStructure, needs: Needs, grad: Tensor, *kept: Any) -> tuple[Any, ...]:
     score, a, b, v, att, factor, bias, seed, p, _, _ = kept
 
     def unfused(a: Tensor, b: Tensor, v: Maybe, att: Maybe, bias: Maybe) -> Tensor:
-        scores = unfused_scores(structure, score, a, b, att, factor)
-        if bias is not None:
-            scores = scores + (bias[:, None] if bias.dim() == 1 else bias)
-        weights = SOFTMAX(structure, scores)
+        weights = attention_weights(structure, scores_of(structure, Score(score, a, b, att, factor)), bias)
         if seed is not None:
             weights = weights * dropout.factors(seed, p, weights)
         return SPMM(structure, weights, b if v is None else v, None, None, None)

@@ -99,7 +99,9 @@ def sum_rows(structure: AnyStructure, data: Tensor) -> Tensor:
 
 
 def spread_rows(structure: AnyStructure, data: Tensor) -> Tensor:
-    """Give each entry its row's data [N, F]: [E, F]. Unlike indexing, it has a repeatable backward."""
+    """Give each entry its row's data [N, ...]: [E, ...]. Unlike indexing, it has a repeatable backward."""
+    if data.dim() > 2:
+        return spread_rows(structure, data.flatten(1)).unflatten(1, data.shape[1:])
     check(structure, "data", data, (structure.shape[0], "F"))
     return SPMM(structure.incidence.T, None, data, None, None, None)
 

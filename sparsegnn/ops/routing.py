@@ -1,7 +1,8 @@
 """One kernel, one derivative, and the choice of how torch gets to see them.
 
 - Under `torch.func` or forward AD, torch differentiates the plain-torch kernel itself.
-- While a program is being traced, the call is a `torch.library` operator that finds its structure when run.
+- ONNX export and `torch.jit.trace` record the plain-torch kernel, since their programs run without Python.
+- While another program is being traced, the call is a `torch.library` operator that finds its structure when run.
 - Otherwise it is an `autograd.Function`, the cheapest route, or a bare call when nothing needs a gradient.
 """
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from sparsegnn.kernels import backend_named, chosen
 from sparsegnn.kernels.reference import DIFFERENTIABLE
 from sparsegnn.pattern import AnyStructure, Traced, resolve, tracing, transformed
-from sparsegnn.pattern.modes import ON_HOST, is_batched_gradient, unwrapped
+from sparsegnn.pattern.modes import ON_HOST, is_batched_gradient, portable, unwrapped
 
 _HANDLE = "Tensor row, Tensor col, SymInt rows, SymInt cols, str steps, SymInt kept, str backend"
 _HANDLE_SIZE = 7
@@ -66,6 +67,8 @@ class Operator:
 
         def autograd(recorded: Any, keys: Any, *args: Any) -> Any:
             """An exported program calls the operator itself, whose own `jvp` would be zero."""
+            if portable():
+                return getattr(DIFFERENTIABLE, name)(Traced(*args[:6]).spelled_out(), *args[_HANDLE_SIZE:])
             if transformed():
                 structure = (
                     Traced(*args[:6])
@@ -85,6 +88,8 @@ class Operator:
         if transformed() or backend == DIFFERENTIABLE.name:
             return getattr(DIFFERENTIABLE, self.name)(structure, *args)
         if isinstance(structure, Traced):
+            if portable():
+                return getattr(DIFFERENTIABLE, self.name)(structure, *args)
             return self.library_op(*structure.fields, backend, *args)
         if torch.is_grad_enabled():
             for arg in args:

@@ -1,6 +1,6 @@
 """Attention scores and weights as per-entry tensors."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,9 +8,11 @@ from torch import Tensor
 from sparsegnn.kernels import sum_dtype
 from sparsegnn.kernels.reference import DIFFERENTIABLE
 from sparsegnn.ops.checks import alike, cast, check, coefficients
-from sparsegnn.ops.linear import Needs, like_entries, spread_rows, sum_rows
+from sparsegnn.ops.linear import SDDMM, Needs, like_entries, spread_rows, sum_rows
 from sparsegnn.ops.routing import Operator, regraphed
-from sparsegnn.pattern import AnyStructure, Pattern, structure_of
+from sparsegnn.pattern import AnyStructure, Pattern, Structure, structure_of, tracing, transformed
+
+_LEAST_FOR_SDDMM = 1 << 16  # numbers
 
 
 def edge_softmax(pattern: Pattern, scores: Tensor) -> Tensor:
@@ -27,18 +29,89 @@ def gatv2_scores(
 ) -> Tensor:
     """out[e] = att . leaky_relu(x_row[row[e]] + x_col[col[e]]), the scores of `gatv2_attention`: [E, H]."""
     structure = structure_of(pattern)
-    x_row, x_col, att = gatv2_operands(structure, x_row, x_col, att)
-    return cast(GATV2_SCORES(structure, x_row, x_col, att, float(negative_slope)), x_row.dtype)
+    score = gatv2_score(structure, x_row, x_col, att, negative_slope)
+    return cast(scores_of(structure, score), score.a.dtype)
 
 
-def gatv2_operands(
-    structure: AnyStructure, x_row: Tensor, x_col: Tensor, att: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+class Score(NamedTuple):
+    """A formula for attention scores with its checked operands; see `kernels.Backend.attention`."""
+
+    kind: str
+    a: Tensor  # of the rows
+    b: Tensor  # of the columns
+    att: Tensor | None
+    factor: float
+
+
+def dot_score(structure: AnyStructure, q: Tensor, k: Tensor, scale: float) -> Score:
+    """scale * (q[row] . k[col]), for q [N, H, K] and k [M, H, K]."""
+    check(structure, "q", q, (structure.shape[0], "H", "K"))
+    check(structure, "k", k, (structure.shape[1], *q.shape[1:]))
+    q, k = alike("q and k", q, k)
+    return Score("dot", q, k, None, _number(scale))
+
+
+def gat_score(
+    structure: AnyStructure, score_row: Tensor, score_col: Tensor, v: Tensor, slope: float
+) -> Score:
+    """leaky_relu(score_row[row] + score_col[col]), for [N, H] and [M, H] beside the values v [M, H, F]."""
+    rows, cols = structure.shape
+    check(structure, "v", v, (cols, "H", "F"))
+    check(structure, "score_row", score_row, (rows, v.shape[1]))
+    check(structure, "score_col", score_col, (cols, v.shape[1]))
+    a, b = coefficients("score_row", score_row, v), coefficients("score_col", score_col, v)
+    return Score("gat", a, b, None, _number(slope))
+
+
+def gatv2_score(structure: AnyStructure, x_row: Tensor, x_col: Tensor, att: Tensor, slope: float) -> Score:
+    """att . leaky_relu(x_row[row] + x_col[col]), for [N, H, F], [M, H, F] and [H, F]."""
     check(structure, "x_row", x_row, (structure.shape[0], "H", "F"))
     check(structure, "x_col", x_col, (structure.shape[1], *x_row.shape[1:]))
     check(structure, "att", att, x_row.shape[1:])
     x_row, x_col = alike("x_row and x_col", x_row, x_col)
-    return x_row, x_col, coefficients("att", att, x_row)
+    return Score("gatv2", x_row, x_col, coefficients("att", att, x_row), _number(slope))
+
+
+def _number(factor: float) -> float:
+    if isinstance(factor, Tensor):
+        raise TypeError("scale and negative_slope must be numbers; to learn a scale, multiply q by it")
+    return float(factor)
+
+
+def scores_of(structure: AnyStructure, score: Score, edge_keys: Tensor | None = None) -> Tensor:
+    """The scores [E, H]. `edge_keys` has a row for each entry, which is added to its column's row of `b`."""
+    kind, a, b, att, factor = score
+    if kind == "dot":
+        dots = SDDMM(structure, a, b, None, None)
+        if edge_keys is not None:
+            dots = dots + SDDMM(structure.incidence, a, cast(edge_keys, a.dtype), None, None)
+        return dots * factor
+    if kind == "gatv2" and edge_keys is None:
+        return GATV2_SCORES(structure, a, b, att, factor)
+    keys = spread_rows(structure.T, b)
+    if edge_keys is not None:
+        keys = keys + cast(edge_keys, b.dtype)
+    if kind == "gatv2":
+        return GATV2_SCORES(structure.incidence, a, keys, att, factor)
+    return torch.nn.functional.leaky_relu(spread_rows(structure, a) + keys, factor)
+
+
+def head_dots(graph: AnyStructure, x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
+    """The dot products [N, H] of the features x [N, H, F] of a `graph`'s nodes with each of `vectors` [1, H, F].
+
+    On the CPU that is an SDDMM on a full N x len(vectors) pattern, which is three times as fast as torch.
+    One block-diagonal product would be as fast, but would spread a head's inf or NaN to the others.
+    """
+    if tracing() or transformed() or not x.is_cpu or x.numel() < _LEAST_FOR_SDDMM:
+        return tuple((x * vector).sum(-1) for vector in vectors)
+    shape = len(x), len(vectors)
+
+    def build() -> Structure:
+        row, col = (torch.arange(size, dtype=torch.int32, device=x.device) for size in shape)
+        return Structure.of(row[:, None].expand(shape).flatten(), col.repeat(len(x)), shape)
+
+    dots = SDDMM(graph.derived(("full", shape), build), x, cast(torch.cat(vectors), x.dtype), None, None)
+    return dots.unflatten(0, shape).unbind(1)
 
 
 def _softmax_backward(structure: AnyStructure, needs: Needs, grad: Tensor, weights: Tensor) -> tuple[Tensor]:

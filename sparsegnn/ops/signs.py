@@ -4,18 +4,18 @@ import torch
 from torch import Tensor
 
 from sparsegnn.pattern import tracing, transformed
-from sparsegnn.pattern.modes import ON_HOST, capturing
+from sparsegnn.pattern.modes import ON_HOST, capturing, portable
 
 
 def positive(x: Tensor, message: str) -> Tensor:
     """The mask x > 0 of a vector that must not be negative. `message` has fields `index` and `value`."""
     if tracing():
-        return x > 0 if transformed() else torch.ops.sparsegnn.positive(x.detach(), message)
+        return x > 0 if transformed() or portable() else torch.ops.sparsegnn.positive(x.detach(), message)
     return _positive(x.detach(), message)
 
 
 def _positive(x: Tensor, message: str) -> Tensor:
-    if x.numel() and not capturing(x):
+    if x.numel() and not (capturing(x) or x.is_meta):
         plain = torch.func.debug_unwrap(x)
         if bool((plain < 0).any()):
             place = (plain < 0).nonzero()[0]

@@ -1,5 +1,6 @@
 """The modes of torch in which a tensor is not plain memory, and torch's private API for them."""
 
+import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,14 +13,30 @@ Result = TypeVar("Result")
 # For every library operator. It decides on the host what to run, which a replayed CUDA graph would skip.
 ON_HOST = (torch.Tag.cudagraph_unsafe,)
 
+# `torch.jit.trace` warns of every check on a shape. The layers' checks leave nothing in the trace.
+warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"sparsegnn\.(nn|ops|pattern)\.")
+
 
 def tracing() -> bool:
-    """Whether calls are recorded: by `torch.compile`, `torch.export` or a dispatch mode."""
+    """Whether calls are recorded: by `torch.compile`, `torch.export`, `torch.jit.trace` or a dispatch mode."""
     if torch.compiler.is_compiling():
         return True
-    if torch._C._is_tracing():
-        raise RuntimeError("sparsegnn does not support TorchScript; use torch.export or torch.compile")
-    return torch._C._len_torch_dispatch_stack() > 0
+    return torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def portable() -> bool:
+    """Whether calls are recorded for a runtime that has torch's own operators only: ONNX or TorchScript."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return torch._C._is_tracing() or (tracing() and torch.onnx.is_in_onnx_export())
+
+
+def saves_operands() -> bool:
+    """Whether our operators keep their operands and results for backward.
+
+    Portable programs hold torch's operators instead, and must be the same with and without gradients.
+    """
+    return torch.is_grad_enabled() and not portable()
 
 
 def inside_compiled_call() -> bool:
@@ -39,6 +56,8 @@ def capturing(x: Tensor) -> bool:
 
 def smaller(a: int, b: int) -> int:
     """`min` that leaves symbolic sizes free. Dynamo in torch 2.11 refuses `sym_min` of two constants."""
+    if isinstance(a, Tensor) or isinstance(b, Tensor):  # sizes under `torch.jit.trace`
+        return torch.minimum(torch.as_tensor(a), torch.as_tensor(b))  # type: ignore[return-value]
     return min(a, b) if torch.compiler.is_dynamo_compiling() else torch.sym_min(a, b)
 
 

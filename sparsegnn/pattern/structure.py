@@ -103,7 +103,7 @@ class Structure:
         # With a known count, the device does not have to report back.
         return (off.nonzero() if loops is None else torch.nonzero_static(off, size=self.nnz - loops))[:, 0]
 
-    def without_loops(self, kept: int = 0) -> "Structure":
+    def without_loops(self, kept: Tensor | None = None) -> "Structure":
         """The entries off the diagonal, in order. `kept` matters to `Traced` only."""
         if not self.may_have_loops:
             return self

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.pattern.cache import resolve
-from sparsegnn.pattern.modes import ON_HOST, smaller, tracing
+from sparsegnn.pattern.modes import ON_HOST, portable, smaller, tracing
 from sparsegnn.pattern.structure import Structure
 
 Result = TypeVar("Result")
@@ -50,7 +50,12 @@ class Traced:
         return self.base_row, self.base_col, self.rows, self.cols, self.steps, self.kept
 
     def _then(self, step: str) -> "Traced":
-        return Traced(self.base_row, self.base_col, self.rows, self.cols, self.steps + step, self.kept)
+        after = Traced(self.base_row, self.base_col, self.rows, self.cols, self.steps + step, self.kept)
+        return after.spelled_out() if portable() else after
+
+    def spelled_out(self) -> "Traced":
+        """The same structure with no steps left to take, for a program that cannot call `resolve`."""
+        return Traced(self._index(True), self._index(False), *self.shape)
 
     def _index(self, of_rows: bool) -> Tensor:
         if not self.steps:
@@ -70,7 +75,7 @@ class Traced:
     @property
     def row(self) -> Tensor:
         """In a program it is checked first, since a compiled kernel's own bounds check ends the process."""
-        return _rows(*self.fields) if tracing() else self._index(True)
+        return _rows(*self.fields) if tracing() and not portable() else self._index(True)
 
     @property
     def col(self) -> Tensor:
@@ -94,9 +99,12 @@ class Traced:
     def off_diagonal(self) -> Tensor:
         return (self._index(True) != self._index(False)).nonzero()[:, 0]
 
-    def without_loops(self, kept: int = 0) -> "Traced":
-        """`kept` is the length of `off_diagonal()`. Leave it out if no per-entry tensor meets the result."""
-        return Traced(self.base_row, self.base_col, self.rows, self.cols, self.steps + "D", kept)
+    def without_loops(self, kept: Tensor | None = None) -> "Traced":
+        """`kept` is `off_diagonal()`. Leave it out if no per-entry tensor meets the result."""
+        if kept is not None and portable():
+            return Traced(self.row.index_select(0, kept), self.col.index_select(0, kept), *self.shape)
+        count = 0 if kept is None else kept.shape[0]
+        return Traced(self.base_row, self.base_col, self.rows, self.cols, self.steps + "D", count)
 
     def derived(self, key: Hashable, build: Callable[[], Result]) -> Result:
         return build()

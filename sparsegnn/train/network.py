@@ -45,7 +45,7 @@ class Block(Module):
         return out if self.after is None else self.after(out)
 
     def convolve(self, h: Features, initial: Tensor, hop: Hop) -> Tensor:
-        if hop.targets is not None and self.conv.bipartite:
+        if hop.targets is not None and self.conv._takes_pairs:
             return self.conv((h, _leading(h, hop.targets)), hop.graph)
         return self.conv(h, hop.graph)
 

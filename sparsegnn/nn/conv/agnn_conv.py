@@ -1,28 +1,39 @@
+from typing import Any
+
 import torch
 import torch_geometric.nn
 from torch import Tensor
 
-from sparsegnn import ops
-from sparsegnn.nn.attention import AttentionLayer, can_fuse, log_weights, softmax, weighted_sum
+from sparsegnn.nn.attention import AttentionLayer, attend
+from sparsegnn.nn.fallback import with_fallback
+from sparsegnn.nn.features import Features, dense
 from sparsegnn.nn.graphs import Graph
-from sparsegnn.nn.linear import Features, dense
-from sparsegnn.pattern import Pattern
+from sparsegnn.ops.checks import cast
+from sparsegnn.ops.scores import dot_score
+from sparsegnn.pattern.modes import saves_operands
 
 
 class AGNNConv(AttentionLayer, torch_geometric.nn.AGNNConv):
     """x'_i = sum_j softmax_j(beta cos(x_i, x_j)) x_j."""
 
-    bipartite = False
+    _takes_pairs = False
 
+    @with_fallback
     def forward(self, x: Features, edge_index: Graph) -> Tensor:
-        if self.is_diverted(x):
-            return self.divert(x, edge_index)
-        adjacency = self.adjacency(edge_index, x).but(features=None)
-        if self.add_self_loops:
-            adjacency = adjacency.with_loops(exact=not can_fuse(adjacency))
-        pattern, v = Pattern.wrap(adjacency.structure), dense(x)[:, None]
+        """From x [..., N, F] to [..., N, F]."""
+        adjacency = self._attention_graph(edge_index, x, None, None, self.add_self_loops, False)
+        v = dense(x)[:, None]
         k = torch.nn.functional.normalize(v, dim=-1)
-        if can_fuse(adjacency):
-            out = ops.dot_attention(pattern, self.beta * k, k, v, scale=1.0, edge_bias=log_weights(adjacency))
-            return out[:, 0].clone() if out.requires_grad else out[:, 0]  # backward needs `out` unchanged
-        return weighted_sum(adjacency, softmax(adjacency, ops.sddmm(pattern, self.beta * k, k)), v)[:, 0]
+        q = self.beta * k
+        score = dot_score(adjacency.structure, q, cast(k, q.dtype), scale=1.0)
+        copies = self._swapped and saves_operands()  # as PyG's backward reads a gathered copy
+        out = attend(adjacency, score, v.to(q.dtype, copy=copies))[0][:, 0]
+        return out.clone() if out.requires_grad and saves_operands() else out  # which needs `out` unchanged
+
+    @staticmethod
+    def _swap_reason(layer: Any) -> str | None:
+        return (
+            "its beta is not one number"
+            if isinstance(layer.beta, Tensor) and layer.beta.numel() > 1
+            else None
+        )

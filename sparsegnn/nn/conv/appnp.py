@@ -1,24 +1,25 @@
 import torch_geometric.nn
 from torch import Tensor
 
+from sparsegnn.nn.fallback import with_fallback
+from sparsegnn.nn.features import Features, dense
 from sparsegnn.nn.graphs import Graph
-from sparsegnn.nn.layer import Layer
-from sparsegnn.nn.linear import Features, dense
+from sparsegnn.nn.normalized import NormalizedLayer
 
 
-class APPNP(Layer, torch_geometric.nn.APPNP):
-    """K steps of X <- (1 - alpha) P X + alpha X_0, with P as in `GCNConv`."""
+class APPNP(NormalizedLayer, torch_geometric.nn.APPNP):
+    """K steps of X <- (1 - alpha) P X + alpha X_0, with P as in `GCNConv`. `alpha` may be a tensor that trains."""
 
+    _number_settings = ("dropout",)
+
+    @with_fallback
     def forward(self, x: Features, edge_index: Graph, edge_weight: Tensor | None = None) -> Tensor:
-        if self.detour():
-            return self.via_pyg(x, edge_index, edge_weight=edge_weight)
-        adjacency, drops = self.adjacency(edge_index, x, edge_weight), self.training and self.dropout > 0
-        if self.normalize:
-            adjacency = adjacency.normalized(self.add_self_loops, exact=drops)
-        out = dense(x)
-        adjacency, teleport = adjacency.times(1 - self.alpha), self.alpha * out
+        """From x [..., N, F], and optionally `edge_weight` [E], to [..., N, F]."""
+        drops = self.training and self.dropout > 0
+        adjacency, out = self._normalized(edge_index, x, edge_weight, exact=drops), dense(x)
+        teleport = self.alpha * out
         for _ in range(self.K):
             if drops:  # as in PyG, an edge stays dropped for the remaining steps
                 adjacency = adjacency.dropped(self.dropout)
-            out = adjacency.apply(out, teleport)
+            out = adjacency.apply_times(1 - self.alpha, adjacency.widened(out), teleport)
         return out

@@ -3,9 +3,15 @@ import torch_geometric.nn
 from torch import Tensor
 
 from sparsegnn.nn.adjacency import Adjacency
+from sparsegnn.nn.fallback import with_fallback
+from sparsegnn.nn.features import Features, dense
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.nn.layer import Layer
-from sparsegnn.nn.linear import Features, all_map_first, dense, linear
+from sparsegnn.nn.linear import (
+    all_linear_before_aggregation,
+    linear,
+    unhooked_maps_reason,
+)
 from sparsegnn.ops.checks import beside
 from sparsegnn.ops.linear import row_sums
 
@@ -13,6 +19,9 @@ from sparsegnn.ops.linear import row_sums
 class ChebConv(Layer, torch_geometric.nn.ChebConv):
     """X' = sum_k T_k(2 L / lambda_max - I) X W_k + b, for the Chebyshev polynomials T_k and the Laplacian L."""
 
+    _swap_reason = staticmethod(unhooked_maps_reason)
+
+    @with_fallback
     def forward(
         self,
         x: Features,
@@ -21,11 +30,13 @@ class ChebConv(Layer, torch_geometric.nn.ChebConv):
         batch: Tensor | None = None,
         lambda_max: Tensor | float | None = None,
     ) -> Tensor:
-        if self.detour():
-            return self.via_pyg(x, edge_index, edge_weight=edge_weight, batch=batch, lambda_max=lambda_max)
-        laplacian = self._laplacian(self.adjacency(edge_index, x, edge_weight), batch, lambda_max)
+        """From x [..., N, in_channels], and optionally `edge_weight` [E], to [..., N, out_channels].
+
+        `lambda_max` is L's largest eigenvalue: a number, or one for each graph that `batch` [N] numbers.
+        """
+        laplacian = self._laplacian(self._adjacency(edge_index, x, edge_weight), batch, lambda_max)
         lins = list(self.lins)
-        if all_map_first(laplacian, x, lins):  # Clenshaw's recurrence
+        if all_linear_before_aggregation(laplacian, x, lins):  # Clenshaw's recurrence
             out, before = linear(lins[-1], x), None
             for k in reversed(range(len(lins) - 1)):
                 term = linear(lins[k], x) if before is None else linear(lins[k], x) - before
@@ -33,10 +44,8 @@ class ChebConv(Layer, torch_geometric.nn.ChebConv):
         else:
             hop, before, out = dense(x), None, linear(lins[0], x)
             for lin in lins[1:]:
-                hop, before = (
-                    laplacian.apply(hop) if before is None else 2 * laplacian.apply(hop) - before,
-                    hop,
-                )
+                after = laplacian.apply(hop) if before is None else 2 * laplacian.apply(hop) - before
+                before, hop = hop, after
                 out = linear(lin, hop, out)
         return out if self.bias is None else out + self.bias
 
@@ -44,9 +53,9 @@ class ChebConv(Layer, torch_geometric.nn.ChebConv):
         self, adjacency: Adjacency, batch: Tensor | None, lambda_max: Tensor | float | None
     ) -> Adjacency:
         """2 L / lambda_max - I. Degrees are those of edge_index[0], whatever the flow."""
-        adjacency = adjacency.without_loops(exact=True)
-        structure = adjacency.structure if self.flow == "target_to_source" else adjacency.structure.T
-        outgoing, nodes = adjacency.but(structure=structure), structure.shape[0]
+        adjacency = adjacency.with_own_values().without_loops(exact=True)
+        structure = adjacency.as_given.T
+        outgoing, nodes = adjacency.replace(structure=structure), structure.shape[0]
 
         def build() -> Tensor:
             if self.normalization is None:
@@ -62,10 +71,8 @@ class ChebConv(Layer, torch_geometric.nn.ChebConv):
             identity = torch.cat([outgoing.full(structure.nnz, 0), outgoing.full(nodes, 1)])
             return 2 * values / largest.masked_fill(largest == 0, torch.inf) - identity
 
-        constant = lambda_max is None and adjacency.values is None
-        values = (
-            structure.derived(("laplacian", self.normalization, adjacency.dtype), build)
-            if constant
-            else build()
-        )
-        return adjacency.but(values=None).plus_loops().but(values=values)
+        if lambda_max is None and adjacency.values is None:
+            values = structure.derived(("laplacian", self.normalization, adjacency.dtype), build)
+        else:
+            values = build()
+        return adjacency.replace(values=None).plus_loops().replace(values=values)

@@ -1,20 +1,19 @@
-from functools import partial
 from typing import Any
 
 import torch_geometric.nn
 from torch import Tensor
 
-from sparsegnn import ops
-from sparsegnn.nn.attention import AttentionLayer, at_sources
+from sparsegnn.nn.attention import AdditiveAttentionLayer, attend
+from sparsegnn.nn.fallback import with_fallback
+from sparsegnn.nn.features import Features, Pair, pair
 from sparsegnn.nn.graphs import Graph
-from sparsegnn.nn.layer import Pair, pair
-from sparsegnn.nn.linear import Features
-from sparsegnn.pattern import Pattern
+from sparsegnn.ops.scores import gatv2_score
 
 
-class GATv2Conv(AttentionLayer, torch_geometric.nn.GATv2Conv):
+class GATv2Conv(AdditiveAttentionLayer, torch_geometric.nn.GATv2Conv):
     """x'_i = sum_j softmax_j(a . leaky_relu(W_r x_i + W_l x_j + W_e e_ij)) W_l x_j + b."""
 
+    @with_fallback
     def forward(
         self,
         x: Features | Pair,
@@ -22,29 +21,21 @@ class GATv2Conv(AttentionLayer, torch_geometric.nn.GATv2Conv):
         edge_attr: Tensor | None = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
-        if self.is_diverted(x):
-            return self.divert(
-                x, edge_index, edge_attr=edge_attr, return_attention_weights=return_attention_weights
-            )
+        """From x [..., N, in_channels], and optionally `edge_attr` [E, edge_dim], to [..., N, heads * out_channels].
+
+        Without `concat` the heads are averaged. With `return_attention_weights` the result is
+        (out, (edge_index, weights [E, heads])), self-loops included. x may be a pair of sources and targets.
+        """
         source, target = pair(x)
-        if target is None or (edge_attr is not None and self.lin_edge is None):
-            raise ValueError(
-                "GATv2Conv needs target features" if target is None else "edge_attr needs edge_dim"
-            )
-        adjacency = self.attention_graph(
-            edge_index, x, edge_attr, None, self.add_self_loops, return_attention_weights
-        )
-        residual, v = self.residual_of(target), self.split_heads(self.lin_l, source)
-        query = v if self.share_weights and target is source else self.split_heads(self.lin_r, target)
-        pattern, att, slope = Pattern.wrap(adjacency.structure), self.att[0], self.negative_slope
-
-        def scores() -> Tensor:
-            if adjacency.features is None:
-                return ops.gatv2_scores(pattern, query, v, att, negative_slope=slope)
-            keys = at_sources(adjacency, v) + self.split_heads(self.lin_edge, adjacency.features)
-            return ops.gatv2_scores(
-                Pattern.wrap(adjacency.structure.incidence), query, keys, att, negative_slope=slope
-            )
-
-        fused = partial(ops.gatv2_attention, pattern, query, v, att, negative_slope=slope)
-        return self.attend(edge_index, adjacency, fused, scores, v, residual, return_attention_weights)
+        if target is None:
+            raise ValueError("GATv2Conv needs target features")
+        if edge_attr is not None and self.lin_edge is None:
+            raise ValueError("edge_attr needs edge_dim")
+        returns = self._returns_weights(return_attention_weights)
+        adjacency = self._attention_graph(edge_index, x, edge_attr, None, self.add_self_loops, returns)
+        residual, v = self._residual(target), self._split_heads(self.lin_l, source)
+        query = v if self.share_weights and x is source else self._split_heads(self.lin_r, target)
+        score = gatv2_score(adjacency.structure, query, v, self.att[0], self.negative_slope)
+        edges = None if adjacency.features is None else self._split_heads(self.lin_edge, adjacency.features)
+        attended = attend(adjacency, score, v, self._drop_rate, returns, edge_keys=edges)
+        return self._result(edge_index, adjacency, attended, self.att, residual, returns)

@@ -1,24 +1,44 @@
+import torch
 import torch_geometric.nn
 from torch import Tensor
 
+from sparsegnn.nn.adjacency import Adjacency
+from sparsegnn.nn.fallback import with_fallback
+from sparsegnn.nn.features import Features, dense
 from sparsegnn.nn.graphs import Graph
-from sparsegnn.nn.layer import Layer
-from sparsegnn.nn.linear import Features, affine, dense, linear, maps_first
+from sparsegnn.nn.linear import (
+    affine,
+    linear,
+    linear_before_aggregation,
+)
+from sparsegnn.nn.normalized import NormalizedLayer
 
 
-class GCNConv(Layer, torch_geometric.nn.GCNConv):
-    """X' = D^-1/2 (A + I) D^-1/2 X W + b. With `improved`, A + 2I."""
+class GCNConv(NormalizedLayer, torch_geometric.nn.GCNConv):
+    """X' = D^-1/2 (A + I) D^-1/2 X W + b. With `improved`, A + 2I.
+
+    >>> layer = GCNConv(16, 4)
+    >>> layer(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
+    torch.Size([3, 4])
+    """
 
     @property
-    def reads_targets(self) -> bool:
+    def _reads_targets(self) -> bool:
         return self.normalize
 
+    @with_fallback
     def forward(self, x: Features, edge_index: Graph, edge_weight: Tensor | None = None) -> Tensor:
-        if self.detour():
-            return self.via_pyg(x, edge_index, edge_weight=edge_weight)
-        adjacency = self.adjacency(edge_index, x, edge_weight)
-        if self.normalize:
-            adjacency = adjacency.normalized(self.add_self_loops, fill=2.0 if self.improved else 1.0)
-        if maps_first(adjacency, x, self.lin, otherwise=True) or self.lin.bias is not None:
-            return adjacency.apply(linear(self.lin, x), self.bias)
-        return affine(adjacency.apply(dense(x)), self.lin.weight, self.bias)
+        """From x [..., N, in_channels], and optionally `edge_weight` [E], to [..., N, out_channels]."""
+        adjacency, lin = self._normalized(edge_index, x, edge_weight, self.improved), self.lin
+        if linear_before_aggregation(adjacency, x, lin, default=True) or not self._may_map_last(adjacency, x):
+            return adjacency.apply(adjacency.widened(linear(lin, x)), self.bias)
+        return affine(adjacency.apply(dense(x)), lin.weight, self.bias)
+
+    def _may_map_last(self, adjacency: Adjacency, x: Features) -> bool:
+        """Whether that leaves the result's dtype alone, and a swapped layer's nodes that get no message."""
+        if self.lin.bias is not None or (self._swapped and not self.add_self_loops):
+            return False
+        autocasts = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(
+            x.device.type
+        )
+        return not autocasts and adjacency.message_dtype(x.dtype) == x.dtype

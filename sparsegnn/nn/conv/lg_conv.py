@@ -1,20 +1,23 @@
 import torch_geometric.nn
 from torch import Tensor
 
+from sparsegnn.nn.fallback import with_fallback
+from sparsegnn.nn.features import Features, dense
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.nn.layer import Layer
-from sparsegnn.nn.linear import Features, dense
 
 
 class LGConv(Layer, torch_geometric.nn.LGConv):
     """X' = D^-1/2 A D^-1/2 X."""
 
     @property
-    def reads_targets(self) -> bool:
+    def _reads_targets(self) -> bool:
         return self.normalize
 
+    @with_fallback
     def forward(self, x: Features, edge_index: Graph, edge_weight: Tensor | None = None) -> Tensor:
-        if self.detour():
-            return self.via_pyg(x, edge_index, edge_weight=edge_weight)
-        adjacency = self.adjacency(edge_index, x, edge_weight)
-        return (adjacency.normalized(loops=False) if self.normalize else adjacency).apply(dense(x))
+        """From x [..., N, F], and optionally `edge_weight` [E], to [..., N, F]."""
+        adjacency = self._adjacency(edge_index, x, edge_weight)
+        if self.normalize:
+            adjacency = adjacency.normalized(loops=False)
+        return adjacency.apply(adjacency.widened(dense(x)))

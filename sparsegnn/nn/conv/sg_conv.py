@@ -1,17 +1,18 @@
 import torch_geometric.nn
 from torch import Tensor
 
+from sparsegnn.nn.fallback import with_fallback
+from sparsegnn.nn.features import Features
 from sparsegnn.nn.graphs import Graph
-from sparsegnn.nn.hops import smoothed_linear
-from sparsegnn.nn.layer import Layer
-from sparsegnn.nn.linear import Features
+from sparsegnn.nn.hops import SmoothingLayer
 
 
-class SGConv(Layer, torch_geometric.nn.SGConv):
+class SGConv(SmoothingLayer, torch_geometric.nn.SGConv):
     """X' = P^K X W + b, with P as in `GCNConv`."""
 
+    _number_settings = ("K",)
+
+    @with_fallback
     def forward(self, x: Features, edge_index: Graph, edge_weight: Tensor | None = None) -> Tensor:
-        if self.detour():
-            return self.via_pyg(x, edge_index, edge_weight=edge_weight)
-        adjacency = self.adjacency(edge_index, x, edge_weight).normalized(self.add_self_loops)
-        return smoothed_linear(adjacency, x, [0] * self.K + [1], self.lin, self.cached)
+        """From x [..., N, in_channels], and optionally `edge_weight` [E], to [..., N, out_channels]."""
+        return self._smoothed_linear(edge_index, x, edge_weight, [0] * self.K + [1])

@@ -4,18 +4,24 @@ import torch
 import torch_geometric.nn
 from torch import Tensor
 
-from sparsegnn import ops
-from sparsegnn.nn.attention import AttentionLayer, can_fuse, log_weights, softmax, weighted_sum
-from sparsegnn.nn.graphs import Graph
-from sparsegnn.nn.layer import Pair, pair
-from sparsegnn.nn.linear import Features, linear
-from sparsegnn.ops.dense import dropout
-from sparsegnn.pattern import Pattern
+from sparsegnn.nn.adjacency import Adjacency, Form
+from sparsegnn.nn.attention import AttentionLayer, attend
+from sparsegnn.nn.fallback import Unsupported, with_fallback
+from sparsegnn.nn.features import Features, Pair, pair
+from sparsegnn.nn.graphs import Graph, with_attention_weights
+from sparsegnn.nn.linear import (
+    linear,
+)
+from sparsegnn.ops.checks import cast
+from sparsegnn.ops.scores import dot_score
 
 
 class TransformerConv(AttentionLayer, torch_geometric.nn.TransformerConv):
     """x'_i = W_skip x_i + sum_j softmax_j(q_i . (k_j + W_e e_ij) / sqrt(F)) (v_j + W_e e_ij)."""
 
+    _number_settings = ("dropout",)
+
+    @with_fallback
     def forward(
         self,
         x: Features | Pair,
@@ -23,40 +29,45 @@ class TransformerConv(AttentionLayer, torch_geometric.nn.TransformerConv):
         edge_attr: Tensor | None = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
-        if self.is_diverted(x):
-            return self.divert(
-                x, edge_index, edge_attr=edge_attr, return_attention_weights=return_attention_weights
-            )
+        """From x [..., N, in_channels], and optionally `edge_attr` [E, edge_dim], to [..., N, heads * out_channels].
+
+        Without `concat` the heads are averaged. With `return_attention_weights`, even if it is False, the
+        result is (out, (edge_index, weights [E, heads])). x may be a pair of sources and targets.
+        """
         source, target = pair(x)
-        returns = return_attention_weights is not None  # PyG returns them for False too
-        adjacency = self.attention_graph(edge_index, x, edge_attr, None, False, returns)
-        if target is None or (self.lin_edge is not None and adjacency.features is None):
-            raise ValueError(
-                "TransformerConv needs target features" if target is None else "edge_dim needs edge_attr"
-            )
-        q, k, v = (
-            self.split_heads(self.lin_query, target),
-            self.split_heads(self.lin_key, source),
-            self.split_heads(self.lin_value, source),
-        )
-        pattern = Pattern.wrap(adjacency.structure)
-        edges = edge_attr  # without edge_dim, PyG adds it to the values as it is
-        if can_fuse(adjacency, returns) and edges is None:
-            out = ops.dot_attention(
-                pattern, q, k, v, edge_bias=log_weights(adjacency), dropout=self.drop_rate
-            )
-        else:
-            scores = ops.sddmm(pattern, q, k)
-            if adjacency.features is not None:
-                edges = self.split_heads(self.lin_edge, adjacency.features)
-                scores = scores + ops.sddmm(Pattern.wrap(adjacency.structure.incidence), q, edges)
-            weights = softmax(adjacency, scores * self.out_channels**-0.5)
-            out = weighted_sum(adjacency, dropout(weights, self.drop_rate), v, edges)
+        returns = isinstance(return_attention_weights, bool)
+        adjacency = self._attention_graph(edge_index, x, edge_attr, None, False, returns)
+        if target is None:
+            raise ValueError("TransformerConv needs target features")
+        if self.lin_edge is not None and adjacency.features is None:
+            raise ValueError("edge_dim needs edge_attr")
+        q = self._split_heads(self.lin_query, target)
+        k, v = self._split_heads(self.lin_key, source), self._split_heads(self.lin_value, source)
+        edges = None if adjacency.features is None else self._split_heads(self.lin_edge, adjacency.features)
+        score = dot_score(adjacency.structure, q, k, float(self.out_channels) ** -0.5)
+        # Without edge_dim, PyG adds edge_attr to the values as it is.
+        added = edge_attr if edges is None else edges
+        out, weights = attend(adjacency, score, v, self._drop_rate, returns, edges, added)
+
+        weight_dtype = q.dtype if q.dtype is torch.float32 else q[:0].sum(-1).dtype  # autocast may widen sums
         root = linear(self.lin_skip, target) if self.root_weight else None
-        out = self.merge_heads(out, root if self.lin_beta is None else None)
+        dtype = torch.promote_types(out.dtype, weight_dtype)
+        out = self._merge_heads(out, dtype, root if self.lin_beta is None else None)
         if root is not None and self.lin_beta is not None:
             gate = linear(self.lin_beta, torch.cat([out, root, out - root], -1)).sigmoid()
             out = gate * root + (1 - gate) * out
-        return (
-            (out, self.returned_weights(edge_index, adjacency, weights, as_matrix=False)) if returns else out
-        )
+        if weights is None or not returns:
+            return out
+        alpha = cast(weights[0], weight_dtype)
+        if adjacency.call.form is Form.TORCH:
+            return out, (edge_index, alpha)
+        return out, with_attention_weights(edge_index, adjacency, alpha, added_loops=False)
+
+    @property
+    def _pyg_flattens_batches(self) -> bool:
+        return self._swapped and not self.root_weight
+
+    def _edge_features(self, adjacency: Adjacency, features: Tensor, is_argument: bool) -> Tensor | None:
+        if self._swapped and self.lin_edge is None and not is_argument:
+            raise Unsupported("without edge_dim, PyG adds the matrix's values to the messages")
+        return super()._edge_features(adjacency, features, is_argument)

@@ -34,6 +34,8 @@ PLAIN = {
     "EdgeIndex": lambda edges: EdgeIndex(edges, sparse_size=(11, 11)),
     "Pattern": lambda edges: Pattern.from_edge_index(edges, 11),
     "DGL": lambda edges: pytest.importorskip("dgl").graph(tuple(edges), num_nodes=11),
+    "DGL as CSC": lambda edges: PLAIN["DGL"](edges).formats("csc"),
+    "DGL as CSR": lambda edges: PLAIN["DGL"](edges).formats("csr"),
 }
 WEIGHTED = {
     "COO": coo,
@@ -103,6 +105,15 @@ def test_attention_weights_come_back_in_the_matrix_s_form(form):
     )
     expected = coo(*theirs(x, edge_index, return_attention_weights=True)[1]).to_dense()
     torch.testing.assert_close((returned if form == "SparseTensor" else returned[0]).to_dense(), expected)
+
+
+@pytest.mark.parametrize("form", ["DGL", "DGL as CSC", "DGL as CSR"])
+def test_edge_weights_follow_a_dgl_graph_s_edge_ids(form):
+    (mine, theirs), edge_index, x = twins("GraphConv"), messy_graph(), features(11, WIDTH)
+    weight = features(edge_index.shape[1])
+    assert_same(
+        mine, theirs, mine(x, PLAIN[form](edge_index), weight), theirs(x, edge_index, weight), [weight]
+    )
 
 
 def test_a_dgl_block_and_a_graph_that_grows():

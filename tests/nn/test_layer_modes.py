@@ -223,8 +223,6 @@ def test_compile_with_torch_sparse_inputs(layout):
     torch.testing.assert_close(compiled(x.to_sparse(layout=layout), edge_index), theirs(x, edge_index))
 
 
-def test_meta_tensors_and_torchscript():
+def test_meta_tensors():
     layer, x, edge_index = nn.SAGEConv(WIDTH, 3), features(11, WIDTH), messy_graph()
-    with pytest.raises(RuntimeError, match="does not support TorchScript"):
-        torch.jit.trace(layer, (x, edge_index))
     assert layer.to("meta")(x.to("meta"), edge_index.to("meta")).shape == (11, 3)

@@ -87,13 +87,13 @@ def test_bipartite(name, targets):
 @pytest.mark.parametrize("name", [*MAPPING, *ATTENTION])
 def test_lazy_input_width(name):
     arguments = (-1, *LAYERS[name][0][1:])
-    x, edge_index, outs = features(11, WIDTH), messy_graph(), []
-    for source in ours, pyg:
-        layer = build(source, name, arguments)
-        outs.append(layer(x, edge_index))
-        if name in ("TAGConv", "MixHopConv", "ChebConv"):  # which PyG cannot initialise lazily
-            return torch.testing.assert_close(layer(x, edge_index), outs[0])
-    torch.testing.assert_close(*outs)
+    x, edge_index, mine = features(11, WIDTH), messy_graph(), build(ours, name, arguments)
+    out = mine(x, edge_index)
+    theirs = build(pyg, name, arguments)
+    if name in ("TAGConv", "MixHopConv", "ChebConv"):  # whose `forward` in PyG skips some maps' lazy hooks
+        for lin in theirs.lins:
+            lin(x)
+    assert_same(mine, theirs, out, theirs(x, edge_index), [x])
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -185,12 +185,10 @@ def test_report_and_strict():
         pyg.SAGEConv(1, 1, "std"),
     ]
     model = torch.nn.ModuleList(layers)
-    with pytest.raises(
-        ValueError, match=r"(?s)1: PyG ignores improved.*2: sparsegnn has no EdgeConv.*3: .*Std"
-    ):
+    with pytest.raises(ValueError, match=r"(?s)accelerated:\s+2: sparsegnn has no EdgeConv.*3: .*Std"):
         accelerate(model, strict=True)
     assert paths(model) == ["left"] * 4
-    assert paths(accelerate(model)) == ["fast", "left", "left", "fallback"]
+    assert paths(accelerate(model)) == ["fast", "fast", "left", "fallback"]
     assert "2     EdgeConv  left      sparsegnn has no EdgeConv" in str(report(model))
     accelerate(model[0], strict=True).register_propagate_forward_hook(lambda *_: None)
     with pytest.raises(RuntimeError, match="strict=True"):
