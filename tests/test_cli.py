@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -10,9 +11,12 @@ import time
 import matplotlib.image
 import pandas as pd
 import pytest
-from training_graphs import communities, write_tables
+import torch
+from training_graphs import communities, contents, file_size_limit, write_tables
 
 from sparsegnn.cli import main
+from sparsegnn.data import Dataset
+from sparsegnn.train import Trainer
 
 
 @pytest.fixture
@@ -114,7 +118,7 @@ sys.exit("torch" in sys.modules)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
-def test_ctrl_c_saves_the_best_model_so_far(run, tmp_path):
+def test_a_running_job_keeps_others_out_and_ctrl_c_saves_its_best_model(run, tmp_path):
     tables, out = write_tables(tmp_path, communities()), tmp_path / "run"
     command = [
         sys.executable,
@@ -134,7 +138,48 @@ def test_ctrl_c_saves_the_best_model_so_far(run, tmp_path):
         while not (out / "checkpoint.safetensors").exists():
             assert process.poll() is None
             time.sleep(0.05)
+        status, _, err = run(*command[3:], "--out", out, "--resume")
+        assert status == 1 and "another job is using" in err
         process.send_signal(signal.SIGINT)
         assert json.loads(process.communicate(timeout=300)[0])["interrupted"]
     assert process.returncode == 130
     assert run("predict", out)[1] == (out / "predictions.csv").read_text()
+
+
+def test_ctrl_c_with_overwrite_says_that_the_finished_run_is_kept(run, tmp_path, monkeypatch):
+    command = ["train", *write_tables(tmp_path, communities()), "--model=gcn", "--out", tmp_path / "run"]
+    assert run(*command, "--epochs=2")[0] == 0
+    assert "holds a finished run" in run(*command, "--epochs=2", "--resume")[1]
+    finished, epoch = contents(tmp_path / "run"), Trainer.epoch
+
+    def one_epoch(trainer, on_batch):
+        if trainer.epochs:
+            raise KeyboardInterrupt
+        return epoch(trainer, on_batch)
+
+    monkeypatch.setattr(Trainer, "epoch", one_epoch)
+    status, out, _ = run(*command, "--overwrite")
+    assert status == 130 and "Kept" in out and "Saved" not in out
+    assert contents(tmp_path / "run").items() > finished.items()
+
+
+@pytest.mark.parametrize("stage", [(Dataset, "split"), (Trainer, "epoch")], ids=["reading", "training"])
+@pytest.mark.parametrize("allocate", [torch.empty, bytearray])
+def test_no_memory_is_one_line(run, monkeypatch, stage, allocate):
+    monkeypatch.setattr(*stage, lambda *_: allocate(2**60))
+    status, _, err = run("train")
+    assert (status, err.count("\n")) == (1, 1)
+    assert "out of memory" in err
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_is_one_line(run, tmp_path):
+    run("train", "--epochs=1")  # so that no kernel is left to compile and cache
+    with file_size_limit(20_000):
+        status, _, err = run("train", "--epochs=1", "--out", tmp_path)
+    assert (status, err.count("\n")) == (1, 1)
+    assert err.startswith(f"error: cannot write to {tmp_path}: ") and "File too large" in err
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "sparsegnn", "--version"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (1, "error: [Errno 28] No space left on device\n")

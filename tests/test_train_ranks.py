@@ -8,16 +8,19 @@ import sys
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import psutil
 import pytest
 import torch
-from safetensors import safe_open
 from training_graphs import communities, figures, write_tables
 
 from sparsegnn.data import TableOptions, read
-from sparsegnn.train import RECIPES, Trainer, fit, ranks
+from sparsegnn.train import RECIPES, Trainer, TrainError, checkpoint, costs, fit, plots, ranks
+
+SMALL_JOB = {"dropout": 0.0, "epochs": 3, "batch_size": 32, "fanout": [-1, -1]}
 
 
 @contextmanager
@@ -47,31 +50,90 @@ def gradients():
     return steps
 
 
-def test_two_ranks_have_the_gradient_of_one_process(tmp_path):
-    with torchrun(__file__, tmp_path) as process:
+def jobs(out):
+    """The logits or the error of one call of `fit` after another. What goes wrong does so on rank 0 only."""
+    first, outcomes = os.environ["RANK"] == "0", {}
+
+    def attempt(name, **options):
+        try:
+            outcomes[name] = fit(communities(), "sage", **SMALL_JOB | options).logits
+        except TrainError as error:
+            outcomes[name] = str(error)
+
+    attempt("first", out=out)
+    attempt("second", seed=1)
+    attempt("occupied", out=out)
+    with mock.patch.object(checkpoint, "write_checkpoint", side_effect=TrainError("No space left")):
+        attempt("full disk", out=out, overwrite=True)
+    with mock.patch.object(costs, "free_bytes", return_value=0 if first else 2**40):
+        attempt("no memory", batch_size=None, fanout=None)
+    attempt("restarted", out=out, resume=True)
+    return outcomes
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    """What each rank found, from running this file under torchrun."""
+    folder = tmp_path_factory.mktemp("ranks")
+    with torchrun(__file__, folder) as process:
         assert process.wait(300) == 0
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+def test_fit_can_be_called_again_and_again(reports):
+    for name, seed in ("first", 0), ("second", 1), ("restarted", 0):
+        alone = fit(communities(), "sage", seed=seed, **SMALL_JOB).logits
+        for report in reports:
+            torch.testing.assert_close(report[name], alone, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("occupied", "already holds run.json"), ("full disk", "No space left"), ("no memory", "needs at least")],
+)
+def test_what_stops_rank_0_stops_every_rank(reports, name, message):
+    assert message in reports[0][name]
+    assert reports[1][name] == reports[0][name]
+
+
+def test_two_ranks_have_the_gradient_of_one_process(reports):
     expected = gradients()
     assert len(expected) == 5
     assert all(step["network.adjacency.raw_weight"].any() for step in expected)
-    for rank in range(2):
-        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), expected, atol=1e-7, rtol=1e-4)
+    for report in reports:
+        torch.testing.assert_close(report["gradients"], expected, atol=1e-7, rtol=1e-4)
 
 
-def test_a_job_resumes_after_a_rank_is_killed(tmp_path):
+def test_torchrun_restarts_a_job_whose_ranks_are_killed(tmp_path):
     tables, out = write_tables(tmp_path, communities()), tmp_path / "run"
     options = ["--model=sage", "--dropout=0", "--epochs=60", "--batch-size=32", "--fanout=-1,-1"]
-    command = ["-m", "sparsegnn", "train", *tables, *options, "--out", out, "--json"]
-    with torchrun(*command) as process:
-        while not (out / "checkpoint.safetensors").exists():
+    command = ["-m", "sparsegnn", "train", *tables, *options, "--out", out, "--json", "--resume"]
+
+    def saved_epochs():
+        if not (out / "checkpoint.safetensors").exists():
+            return []
+        content = (out / "checkpoint.safetensors").read_bytes()  # in one go, because the job replaces it
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        return json.loads(header["__metadata__"]["sparsegnn"])["trials"][0]["history"]
+
+    def kill_when_training(process, rank, survivors):
+        """Waits for ranks other than `survivors` to finish an epoch. Returns them."""
+        while len(workers := set(psutil.Process(process.pid).children()) - survivors) < 2:
             assert process.poll() is None
             time.sleep(0.01)
-        psutil.Process(process.pid).children()[-1].kill()
-        assert process.wait(300) != 0
-    with safe_open(out / "checkpoint.safetensors", "pt") as file:
-        first_epoch = json.loads(file.metadata()["sparsegnn"])["trials"][0]["history"][0]
+        done = len(saved_epochs())
+        while len(saved_epochs()) == done:
+            assert process.poll() is None
+            time.sleep(0.01)
+        next(worker for worker in workers if worker.environ()["RANK"] == str(rank)).kill()
+        return workers
 
-    with torchrun(*command, "--resume") as process:
+    with torchrun("--max-restarts=2", *command) as process:
+        workers = kill_when_training(process, 1, set())
+        first_epoch = saved_epochs()[0]
+        kill_when_training(process, 0, workers)  # which holds the folder's lock
         summary = json.loads(process.communicate(timeout=300)[0])  # one object, so from one rank
+    assert process.returncode == 0
     dataset = read(tables[0], TableOptions(nodes=tables[2], label="team"))
     alone = fit(dataset, "sage", dropout=0.0, epochs=60, batch_size=32, fanout=[-1, -1])
     history = pd.read_csv(out / "history.csv")
@@ -81,6 +143,8 @@ def test_a_job_resumes_after_a_rank_is_killed(tmp_path):
 
 
 if __name__ == "__main__":
+    with mock.patch.object(plots, "save"):
+        report = jobs(Path(sys.argv[1], "run"))
     with ranks.joined(torch.device("cpu")):
         assert ranks.world_size() == 2
-        torch.save(gradients(), f"{sys.argv[1]}/{ranks.rank()}.pt")
+        torch.save(report | {"gradients": gradients()}, f"{sys.argv[1]}/{ranks.rank()}.pt")

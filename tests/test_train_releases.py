@@ -1,6 +1,7 @@
 """What an earlier release saved still opens, and gives the same answers."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from sparsegnn.data import TableOptions, read
-from sparsegnn.train import fit, predict
+from sparsegnn.train import TrainError, fit, plots, predict
 
 RELEASE = Path(__file__).parent / "fixtures" / "release-0.1.0"
 LOGITS = load_file(RELEASE / "logits.safetensors")
@@ -49,6 +50,21 @@ def test_a_pickled_model_loads_before_sparsegnn_is_imported():
     script = "import sys, torch; print(torch.load(sys.argv[1], weights_only=False).recipe.name)"
     printed = subprocess.check_output([sys.executable, "-c", script, RELEASE / "models" / "gcnii.pt"])
     assert printed.strip() == b"gcnii 1x4"
+
+
+def test_a_checkpoint_resumes_with_a_warning_that_it_has_no_checksum(tmp_path, monkeypatch):
+    monkeypatch.setattr(plots, "save", lambda *_: None)
+    shutil.copytree(RELEASE / "features" / "unfinished", tmp_path, dirs_exist_ok=True)
+    options = {"hidden": 4, "epochs": 30, "lr": 0.05, "dropout": 0.0, "out": tmp_path, "resume": True}
+    changed = graph("features")
+    changed.data.x[1, 0] += 1
+    with pytest.raises(TrainError, match="the data has changed"):
+        fit(changed, "gcn", **options)
+    epochs = []
+    with pytest.warns(UserWarning, match="no checksum"):
+        result = fit(graph("features"), "gcn", progress=lambda trial, done: epochs.append(done), **options)
+    assert epochs[0] == 11
+    torch.testing.assert_close(result.logits, LOGITS["unfinished"], atol=1e-4, rtol=0)
 
 
 def test_no_fixture_holds_an_absolute_path():

@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch_geometric.data import Data
-from training_graphs import communities, figures, write_tables
+from training_graphs import communities, figures, interrupt_at, tables
 
-from sparsegnn.data import DataError, TableOptions, read
+from sparsegnn.data import DataError, read
 from sparsegnn.train import Interrupted, TrainError, fit, job, plots, predict
-from sparsegnn.train.files import atomic
+from sparsegnn.train.folder import atomic
 from sparsegnn.train.tsne import tsne
 
 
@@ -20,21 +20,6 @@ from sparsegnn.train.tsne import tsne
 def _no_plots(monkeypatch):
     """They take most of the time of a save. The command line's tests draw them."""
     monkeypatch.setattr(plots, "save", lambda *_: None)
-
-
-def tables(folder, data, **options):
-    edges, _, nodes, _, label = write_tables(folder, data, **options)
-    return edges, TableOptions(nodes=nodes, label=label)
-
-
-def interrupt_at(calls):
-    remaining = iter(range(calls))
-
-    def progress(trial, epochs):
-        if next(remaining, None) is None:
-            raise KeyboardInterrupt
-
-    return progress
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,13 @@
 """Small graphs whose classes can be learned, in memory and as a user's tables."""
 
 import csv
+from contextlib import contextmanager
 
+import pytest
 import torch
 from torch_geometric.data import Data
+
+from sparsegnn.data import TableOptions
 
 
 def communities(nodes=150, classes=3, features=8, weighted=False, seed=0):
@@ -38,6 +42,40 @@ def write_tables(folder, data, ids=None, names=("red", "green", "blue"), order=N
             values = [] if data.x is None else data.x[node].tolist()
             writer.writerow([ids[node], names[data.y[node]] if node % 10 else "", *values])
     return [str(folder / "edges.csv"), "--nodes", str(folder / "nodes.csv"), "--label", "team"]
+
+
+def tables(folder, data, **options):
+    """As `write_tables`, but returns the arguments of `read`."""
+    edges, _, nodes, _, label = write_tables(folder, data, **options)
+    return edges, TableOptions(nodes=nodes, label=label)
+
+
+def interrupt_at(calls):
+    """A progress callback that presses Ctrl-C once it has been called `calls` times."""
+    remaining = iter(range(calls))
+
+    def progress(trial, epochs):
+        if next(remaining, None) is None:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+def contents(folder):
+    """The bytes of each file in `folder`."""
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+@contextmanager
+def file_size_limit(size):
+    """The system refuses to write past `size` bytes of any file, as on a disk that has filled up."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def figures(history):

@@ -2,6 +2,8 @@
 
 import os
 import sys
+import warnings
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -10,6 +12,7 @@ from sparsegnn import __version__
 from sparsegnn.cli.info import info
 from sparsegnn.cli.predict import predict
 from sparsegnn.cli.train import train
+from sparsegnn.train.recipes import is_out_of_memory
 
 app = typer.Typer(
     add_completion=False,
@@ -39,9 +42,30 @@ def _root(
 def main(arguments: list[str] | None = None) -> None:
     """Bad input ends in one line on stderr and status 1. Set SPARSEGNN_DEBUG=1 for the traceback."""
     try:
-        app(arguments, prog_name="sparsegnn")
-    except (ValueError, OSError, MemoryError) as error:
-        if os.environ.get("SPARSEGNN_DEBUG"):
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            try:
+                app(arguments, prog_name="sparsegnn")
+            finally:
+                _flush_stdout()
+    except Exception as error:
+        expected = isinstance(error, ValueError | OSError) or is_out_of_memory(error)
+        if not expected or os.environ.get("SPARSEGNN_DEBUG"):
             raise
-        print("error:", *(str(error) or type(error).__name__).split(), file=sys.stderr)
+        message = "out of memory" if is_out_of_memory(error) else str(error) or type(error).__name__
+        print("error:", *message.split(), file=sys.stderr)
         sys.exit(1)
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print("warning:", *str(message).split(), file=sys.stderr)
+
+
+def _flush_stdout() -> None:
+    """Output that a full disk refuses is an error now, and is dropped so that Python's exit does not retry."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with suppress(OSError):
+            sys.stdout.close()
+        raise

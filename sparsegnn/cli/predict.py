@@ -34,7 +34,8 @@ def predict(
     decimal: o.Decimal = None,
 ) -> None:
     """Label every node with a saved model."""
-    folder.require_run(run)
+    out = None if out is None else out.expanduser()
+    folder.require_run(run.expanduser())
     if out is not None and not overwrite:
         folder.require_vacant(out.parent, (out.name,))
     o.require_source(data)
@@ -43,9 +44,12 @@ def predict(
     from sparsegnn.train.predictions import write_table
 
     printer = Printer(stderr=out is None)
-    table = train.predict(run, data, o.table_options(context.params), device=device)
+    table = train.predict(
+        run, data, o.table_options(context.params), device=device, out=out, overwrite=overwrite
+    )
     for note in table.attrs["notes"]:
         printer.line("Note", note)
-    write_table(table, out)
-    if out is not None:
+    if out is None:
+        write_table(table, None)
+    else:
         printer.line("Saved", f"{out}: predictions for {len(table):,} nodes")

@@ -1,6 +1,7 @@
 """`sparsegnn train`."""
 
 import json
+import os
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -83,7 +84,11 @@ def train(
         "time_budget": time_budget,
     }
     Settings(model=model or "auto", overrides=recipe, **job)
-    resumes = is_first_rank() and folder.prepare(out, overwrite, resume)
+    out = None if out is None else out.expanduser()
+    if (
+        os.environ.get("WORLD_SIZE", "1") == "1"
+    ):  # among several ranks `fit` checks, so that they all hear of it
+        folder.check(out, overwrite, resume)
     o.require_source(data)
 
     from sparsegnn.data import read
@@ -98,11 +103,9 @@ def train(
         "",
         "{:,} training, {:,} validation and {:,} test nodes".format(*(int(mask.sum()) for mask in split[:3])),
     )
-    if resume:
-        printer.line(
-            "Resuming",
-            f"from the checkpoint in {out}" if resumes else "from the start: there is no checkpoint",
-        )
+    if resume and out is not None:
+        printer.line("Resuming", _resuming_from(out, overwrite))
+    saved = True
     try:
         with Progress(runs) as progress:
             result = fit(
@@ -117,7 +120,7 @@ def train(
                 **recipe,
             )
     except Interrupted as stop:
-        result = stop.result
+        result, saved = stop.result, stop.saved
         printer.line(
             "Stopped",
             "by Ctrl-C; this is the best model so far" + ". Add --resume to go on" * (out is not None),
@@ -125,12 +128,22 @@ def train(
     printer.result(result)
     if out is None:
         printer.line("", "add --out DIR to save the model, its predictions and plots", "dim")
+    elif not saved:
+        printer.line("Kept", f"the finished run in {out}, until this one finishes")
     else:
         printer.line("Saved", f"{out}: {', '.join(name for name in folder.RESULTS if (out / name).exists())}")
     if as_json and is_first_rank():
         print(json.dumps(result.summary()))
     if result.interrupted:
         raise typer.Exit(130)
+
+
+def _resuming_from(out: Path, overwrite: bool) -> str:
+    if (out / folder.CHECKPOINT).exists():
+        return f"from the checkpoint in {out}"
+    if folder.holds_finished_run(out) and not overwrite:
+        return f"nothing: {out} holds a finished run"
+    return "from the start: there is no checkpoint"
 
 
 def _counts(fanout: str | None) -> list[int] | None:

@@ -1,6 +1,8 @@
 """A checked graph, with what is needed to train on it and to report in the user's own terms."""
 
 from dataclasses import dataclass, field
+from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,6 +36,7 @@ class Dataset:
             never convert or scale it whole.
         origin: `{"source": ..., "options": {...}}`, plain JSON data with absolute paths, with which `read`
             finds the same graph again. None for a `Data` object.
+        files: The files that it was read from. A job refuses to replace them.
     """
 
     data: Data
@@ -46,6 +49,7 @@ class Dataset:
     splits: Tensor | None = None
     mapped: bool = False
     origin: dict[str, Any] | None = None
+    files: list[Path] = field(default_factory=list)
 
     def split(self, run: int = 0, seed: int = 0) -> Split:
         """The masks of run number `run`: the data's own, in turn, or else drawn from `seed + run`."""
@@ -69,6 +73,26 @@ class Dataset:
         own, trained = self.encoding["features"], encoding["features"]
         if own != trained:
             raise DataError(f"{self.name} has {own:,} features, but the model was trained on {trained:,}")
+
+
+def check_encoding(encoding: dict[str, Any]) -> None:
+    """Refuse an encoding that lacks something which the readers rely on. It may come from an edited file."""
+
+    def require(record: Any, **types: Any) -> None:
+        for key, expected in types.items():
+            if not (isinstance(record, dict) and isinstance(record.get(key), expected)):
+                raise DataError(f"the feature encoding lacks a valid {key!r}")
+
+    require(encoding, version=int)
+    if encoding["version"] != ENCODING_VERSION:
+        raise DataError(f"feature encoding version {encoding['version']} needs a newer sparsegnn")
+    require({"columns": {}, "plan": []} | encoding, features=int, classes=list, columns=dict, plan=list)
+    for step in encoding.get("plan", []):
+        require(step, name=str)
+        if "categories" in step:
+            require(step, categories=list)
+        else:
+            require(step, squash=Real, shift=Real, scale=Real, fill=Real, flag=bool)
 
 
 def from_data(data: Data, name: str = "graph", *, mapped: bool = False) -> Dataset:

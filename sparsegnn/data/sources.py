@@ -9,7 +9,7 @@ import torch
 from torch_geometric.data import Data
 
 from sparsegnn.data.arrays import read_matrix_market, read_npy_folder, read_npz
-from sparsegnn.data.dataset import ENCODING_VERSION, MASKS, Dataset, from_data
+from sparsegnn.data.dataset import MASKS, Dataset, check_encoding, from_data
 from sparsegnn.data.feature_files import attach_lists, attach_matrix
 from sparsegnn.data.graph import RawGraph, to_dataset
 from sparsegnn.data.limits import DataError, reading
@@ -50,8 +50,8 @@ def read(
             were, the columns and `directed` default to what they were, and labels may be missing.
     """
     options = options or TableOptions()
-    if encoding is not None and encoding.get("version") != ENCODING_VERSION:
-        raise DataError(f"feature encoding version {encoding.get('version')} needs a newer sparsegnn")
+    if encoding is not None:
+        check_encoding(encoding)
     if isinstance(source, Data) or not isinstance(source, str | PathLike):
         _refuse_options(options, allowed=(), subject="a Data object")
         dataset = from_data(source)
@@ -78,7 +78,19 @@ def read(
         "source": name if kind == "bundled" else str(path.absolute()),
         "options": options.as_json(),
     }
+    dataset.files = _files(kind, path, options)
     return dataset
+
+
+def _files(kind: str, path: Path, options: TableOptions) -> list[Path]:
+    if kind == "arrays":
+        files = sorted(path.glob("*.npy"))
+    elif kind == "planetoid":
+        files = sorted(path.parent.glob("ind.*"))
+    else:
+        files = [path]
+    files += [Path(name).expanduser() for name in (options.nodes, options.features) if name is not None]
+    return [file.absolute() for file in files]
 
 
 def _locate(source: str | PathLike[str]) -> tuple[str, Path, str]:

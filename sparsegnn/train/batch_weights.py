@@ -21,7 +21,7 @@ class BatchWeights:
         target = edge_index[1]
         loops = (edge_index[0] == target).nonzero()[:, 0]
         total = degree.float() if weight is None else add_into(target, len(degree), weight)
-        own = torch.ones(len(loops)) if weight is None else weight[loops]
+        own = total.new_ones(len(loops)) if weight is None else weight[loops]
         self.others = total - add_into(target[loops], len(total), own)  # [N]
         last = torch.full_like(total, -1, dtype=torch.int64)  # of repeated loops, the layers keep the last
         last.scatter_reduce_(0, target[loops], torch.arange(len(loops), device=loops.device), "amax")
@@ -35,7 +35,7 @@ class BatchWeights:
             return source, target, values
         kept, n_id = source != target, batch.n_id[:nodes]
         source, target, others = source[kept], target[kept], self.others[n_id]
-        values = torch.ones(len(source)) if values is None else values[kept]
+        values = others.new_ones(len(source)) if values is None else values[kept]
         rows = target.to(values.device)
         sampled = add_into(rows, len(others), values)
         bare = sampled == 0

@@ -27,6 +27,7 @@ class NodeClassifier(torch.nn.Module):
         self.inputs = inputs
         self.network = Network(recipe, inputs.width, classes)
         self.register_buffer("edge_unit", torch.tensor(1.0))
+        self.float()  # like the data, whatever torch's default dtype is
 
     @staticmethod
     def untrained(recipe: Recipe, data: Data, classes: int) -> "NodeClassifier":
@@ -44,10 +45,12 @@ class NodeClassifier(torch.nn.Module):
         return model
 
     def in_units(self, edge_weight: Tensor | None) -> Tensor | None:
-        return None if edge_weight is None else edge_weight / self.edge_unit.to(edge_weight.device)
+        if edge_weight is None:
+            return None
+        return edge_weight.to(self.edge_unit.dtype) / self.edge_unit.to(edge_weight.device)
 
     def trainable(self, data: Data) -> TrainableAdjacency:
-        return TrainableAdjacency(data.edge_index, data.num_nodes, self.in_units(data.edge_weight))
+        return TrainableAdjacency(data.edge_index, data.num_nodes, self.in_units(data.edge_weight)).float()
 
     def raw_features(self, data: Data) -> Tensor:
         """What `inputs` takes. Without features, `data.places` says where each node was in training."""

@@ -1,6 +1,8 @@
 """What a recipe will take in memory and time, estimated from sizes alone."""
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +14,7 @@ from sparsegnn.train.features import is_sparse, sample_rows
 from sparsegnn.train.recipes import ATTENTION, STACKED, Recipe, TrainError
 
 SAMPLING_HINT = "train in mini-batches, as with --batch-size 1024 --fanout 10,10"
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+PROC_SELF = Path("/proc/self")
 
 
 class Sizes(NamedTuple):
@@ -57,9 +59,44 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else "max"  # a container's
-    available = psutil.virtual_memory().available
-    return available if limit == "max" else min(available, int(limit) - psutil.Process().memory_info().rss)
+    return min([psutil.virtual_memory().available, *_cgroup_headroom()])
+
+
+def _cgroup_headroom() -> Iterator[int]:
+    """The bytes left under each memory limit that a container or a scheduler has set for this process."""
+    for group in _memory_cgroups():
+        with suppress(OSError, ValueError, KeyError):  # this level has no limit that can be read
+            stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            # Only anonymous memory counts as used, because the kernel gives up cached files on demand.
+            if (group / "memory.max").exists():  # cgroup v2
+                limit, used = (group / "memory.max").read_text().strip(), stat["anon"]
+            else:
+                limit, used = (group / "memory.limit_in_bytes").read_text(), stat["total_rss"]
+                limit = min(limit, stat.get("hierarchical_memory_limit", limit), key=int)
+            if limit != "max":
+                yield max(0, int(limit) - int(used))
+
+
+def _memory_cgroups() -> Iterator[Path]:
+    """The folders of this process's memory cgroup and of those above it. There are none outside Linux."""
+    try:
+        memberships = [line.split(":", 2) for line in (PROC_SELF / "cgroup").read_text().splitlines()]
+        mounts = (PROC_SELF / "mountinfo").read_text(errors="replace").splitlines()
+    except OSError:
+        return
+    own = {controller: path for _, controllers, path in memberships for controller in controllers.split(",")}
+    for mount in mounts:
+        fields = mount.split()
+        root, mount_point = fields[3:5]
+        file_system, options = fields[fields.index("-") + 1], fields[-1].split(",")
+        if file_system == "cgroup2":
+            path = Path(own.get("", "/"))
+        elif file_system == "cgroup" and "memory" in options:
+            path = Path(own.get("memory", "/"))
+        else:
+            continue
+        below = path.relative_to(root) if path.is_relative_to(root) else Path()
+        yield from (Path(mount_point, level) for level in (below, *below.parents))
 
 
 def that_fit(recipes: list[Recipe], sizes: Sizes, device: torch.device) -> list[Recipe]:

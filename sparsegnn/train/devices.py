@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from sparsegnn.data import Dataset
-from sparsegnn.train.recipes import TrainError
+from sparsegnn.train.recipes import TrainError, is_out_of_memory
 
 
 def usable(name: str | torch.device) -> torch.device:
@@ -37,10 +37,19 @@ def on_host(dataset: Dataset) -> Dataset:
 
 
 @contextmanager
-def working_on(name: str | torch.device) -> Iterator[torch.device]:
-    """Make the device the current one, and afterwards leave it and torch's generators as they were."""
+def working_on(name: str | torch.device, memory_hint: str) -> Iterator[torch.device]:
+    """Make the device the current one, and afterwards leave it and torch's generators as they were.
+
+    A failed allocation becomes a `TrainError` that ends in `memory_hint`.
+    """
     device = usable(name)
     forked = {"devices": []} if device.index is None else {"devices": [device], "device_type": device.type}
     current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     with current, torch.random.fork_rng(**forked):
-        yield device
+        try:
+            yield device
+        except (MemoryError, RuntimeError) as error:
+            if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error)):
+                raise
+            in_ram = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+            raise TrainError(f"{'cpu' if in_ram else device} ran out of memory; {memory_hint}") from error

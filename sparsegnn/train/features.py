@@ -40,8 +40,8 @@ class Scaling(torch.nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
-        self.register_buffer("shift", torch.zeros(width))
-        self.register_buffer("scale", torch.ones(width))
+        self.register_buffer("shift", torch.zeros(width, dtype=torch.float32))
+        self.register_buffer("scale", torch.ones(width, dtype=torch.float32))
         self.register_buffer("by_row", torch.tensor(False))
 
     def fit(self, x: Tensor, normalize_rows: bool) -> "Scaling":
@@ -78,15 +78,14 @@ class Identities(torch.nn.Module):
     def forward(self, x: Tensor, in_place: bool = False) -> SparseMatrix:
         """x is [N, 2], from `structure_columns`."""
         row, which = (x >= 0).nonzero().unbind(1)
-        return SparseMatrix(
-            Pattern(row, x[row, which], (len(x), self.width)), torch.ones(len(row), device=x.device)
-        )
+        ones = torch.ones_like(row, dtype=torch.float32)
+        return SparseMatrix(Pattern(row, x[row, which], (len(x), self.width)), ones)
 
 
 def structure_columns(edge_index: Tensor, places: Tensor) -> Tensor:
     """[N, 2]: the columns of each node's degree and identity. `places` are those in training, or -1."""
     degree = torch.bincount(edge_index[1], minlength=len(places))
-    bucket = (2 * torch.log2(degree + 1.0)).long().clamp(max=DEGREE_BUCKETS - 1)
+    bucket = (2 * torch.log2(degree.float() + 1)).long().clamp(max=DEGREE_BUCKETS - 1)
     places = places.to(bucket.device)
     return torch.stack([bucket, (places + DEGREE_BUCKETS).masked_fill(places < 0, -1)], dim=1)
 

@@ -1,6 +1,7 @@
 """`fit`: what `sparsegnn train` does."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from torch_geometric.data import Data
 
 from sparsegnn.data import Dataset, read
-from sparsegnn.train import checkpoint, folder, ranks, reports, saving
+from sparsegnn.train import checkpoint, costs, folder, ranks, reports, saving
 from sparsegnn.train.devices import on_host, working_on
 from sparsegnn.train.job import Job, Progress
 from sparsegnn.train.results import Interrupted, Result
@@ -47,8 +48,10 @@ def fit(
         batch_size: Seed nodes per step, over all ranks. Default: the whole graph at once.
         fanout: Neighbours sampled per layer, -1 for all. It sets the number of layers. Default: 10, 10.
         time_budget: Seconds of epochs per run. Default: 240 for "auto", else no limit.
-        out: A folder for the model, predictions and plots. An earlier run there needs `overwrite`.
-        resume: Go on from the checkpoint in `out`, or start if there is none.
+        out: A folder for the model, predictions and plots. It is locked while the job runs.
+        overwrite: Replace an earlier run in `out`, once this one has finished.
+        resume: Go on from the checkpoint in `out`, or start if there is none. If this very job has finished
+            there, return its result.
         progress: Called with the `Trial` and its count of epochs after each batch or epoch, and when it ends.
         **recipe: Fields of `Recipe` to override, such as `epochs`, `hidden` or `learn_edges`.
 
@@ -66,28 +69,35 @@ def fit(
         time_budget=time_budget,
         overrides={name: value for name, value in recipe.items() if value is not None},
     )
-    with working_on(device) as device:
+    path = None if out is None else Path(out).expanduser()
+    hint = "lower --batch-size or --fanout" if batch_size else costs.SAMPLING_HINT
+    with working_on(device, hint) as device, ExitStack() as claim:
+
+        def start() -> checkpoint.State:
+            if path is None:
+                folder.check(path, overwrite, resume)
+                return checkpoint.State()
+            claim.enter_context(folder.claimed(path, overwrite, resume, dataset.files))
+            return checkpoint.starting_state(path, dataset, settings, overwrite, resume)
+
         with ranks.joined(device):
-            first, state, save = ranks.rank() == 0, checkpoint.State(), None
-            path = Path(out).expanduser() if first and out is not None else None
-            resumes = first and folder.prepare(path, overwrite, resume)
-            if path is not None:
-                job = settings.flat() | {"data": saving.fingerprint(dataset)}
-                if resumes:
-                    state = checkpoint.read(path / folder.CHECKPOINT, job)
-                save = partial(checkpoint.write, path / folder.CHECKPOINT, job)
-            result = Job(
-                dataset, settings, device, ranks.from_first(state), save, progress if first else None
-            ).run()
-        if path is not None:
-            if not (overwrite or resume):
-                folder.require_vacant(path)  # again: another job may have finished there meanwhile
-            for name in folder.REPORTS:
-                (path / name).unlink(missing_ok=True)
-            saving.write(result, path, job["data"])
-            reports.write(result, path, device)
-            if not result.interrupted:
-                (path / folder.CHECKPOINT).unlink(missing_ok=True)
+            if ranks.rank() > 0:
+                path = progress = None
+            state = ranks.on_first(start)
+            save = None if path is None else partial(checkpoint.write_checkpoint, path)
+            result = Job(dataset, settings, device, state, save, progress).run()
+        saved = path is not None and _save(result, state, path, device)
     if result.interrupted:
-        raise Interrupted(result)
+        raise Interrupted(result, saved)
     return result
+
+
+def _save(result: Result, state: checkpoint.State, path: Path, device: torch.device) -> bool:
+    """Returns whether the folder now holds `result`. Only a finished run may replace a finished one."""
+    if result.interrupted and folder.holds_finished_run(path):
+        return False
+    if not state.finished:
+        with folder.replacing_run(path) as draft:
+            saving.write(result, draft, state.request["data"], checkpoint.trials_json(state))
+            reports.write(result, draft, device)
+    return True

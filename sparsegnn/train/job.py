@@ -45,8 +45,8 @@ class Job:
         self.metric = _metric(dataset, [self._split(run) for run in range(settings.runs)])
         self.sizes = costs.Sizes.of(dataset.data, len(dataset.class_names))
         recipes = _for_weights(settings.recipes(dataset.name), dataset)
-        self.recipes = ranks.from_first(
-            recipes if settings.batch_size else costs.that_fit(recipes, self.sizes, device)
+        self.recipes = ranks.on_first(
+            lambda: recipes if settings.batch_size else costs.that_fit(recipes, self.sizes, device)
         )
 
     def run(self) -> Result:
@@ -58,9 +58,6 @@ class Job:
             if not self.state.scored():
                 raise
             interrupted = True
-        except torch.OutOfMemoryError as error:
-            hint = "lower --batch-size or --fanout" if self.settings.batch_size else costs.SAMPLING_HINT
-            raise TrainError(f"{self.device} ran out of memory; {hint}") from error
         scored = self.state.scored()
         if not scored:
             raise TrainError("the loss was not finite in the first epoch; check the features, or lower --lr")
@@ -89,6 +86,8 @@ class Job:
 
     def _unfinished(self) -> Iterator[Trial]:
         """Each run searches the recipes anew: another run's validation nodes may be this run's test nodes."""
+        if self.state.finished:
+            return
         for run in range(self.settings.runs):
             earlier = [trial for trial in self.state.trials if trial.run == run]
             for recipe in self.recipes:
@@ -138,7 +137,7 @@ class Job:
                     if trial.record(epoch):
                         state.best, trial.best_epoch = _copy(trainer), trainer.epochs
                     if not trial.stop:
-                        self._checkpoint(trainer)
+                        ranks.on_first(lambda: self._checkpoint(trainer))
                         progress(trial, trainer.epochs)
             self._finish(trial, trainer)
         except KeyboardInterrupt:

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from sparsegnn.train.files import atomic
+from sparsegnn.train.folder import atomic
 from sparsegnn.train.metrics import TITLES
 from sparsegnn.train.results import Result
 

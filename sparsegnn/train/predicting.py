@@ -1,6 +1,7 @@
 """`predict`: a saved run on its own graph, or on a newer one."""
 
 import copy
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -11,11 +12,11 @@ from torch_geometric.data import Data
 
 from sparsegnn.data import Dataset, TableOptions, read
 from sparsegnn.nn import TrainableAdjacency
-from sparsegnn.train import costs, saving
+from sparsegnn.train import costs, folder, saving
 from sparsegnn.train.devices import on_host, working_on
 from sparsegnn.train.features import Scaling
 from sparsegnn.train.inference import infer
-from sparsegnn.train.predictions import prediction_table
+from sparsegnn.train.predictions import prediction_table, write_table
 from sparsegnn.train.recipes import TrainError
 
 
@@ -25,22 +26,45 @@ def predict(
     options: TableOptions | None = None,
     *,
     device: str | torch.device = "cpu",
+    out: str | PathLike[str] | None = None,
+    overwrite: bool = False,
 ) -> pd.DataFrame:
     """Label every node with the model saved in the folder `run`.
 
     Args:
         data: A graph with the same columns as in training. Default: the files trained on, as they are now.
         options: For tables: where the node table is. Columns default to those of training.
+        out: A .csv, .tsv or .parquet file for the table. It may be neither an input nor a file of a run.
+        overwrite: Replace `out` if it exists.
 
     Returns:
         The columns id, prediction, confidence and label, and on the unchanged training graph also split.
         `attrs["notes"]` lists what a user should know about the graph.
     """
-    saved = saving.read(Path(run).expanduser())
-    dataset, model = _dataset(saved, data, options or TableOptions()), saved.model
-    unchanged = saving.fingerprint(dataset) == saved.description["fingerprint"]
+    run_folder = Path(run).expanduser()
+    path = None if out is None else Path(out).expanduser()
+    if path is not None and not overwrite:
+        folder.require_vacant(path.parent, [path.name])
+    with working_on(device, "free some, or use a larger machine") as device:
+        saved = saving.read(run_folder)
+        dataset = _dataset(saved, data, options or TableOptions())
+        if path is not None:
+            run_files = [folder.locate(run_folder, name) for name in (folder.DESCRIPTION, folder.WEIGHTS)]
+            folder.protect_inputs(path, [*dataset.files, *run_files])
+            folder.protect_runs(path)
+        table = _label(saved, dataset, device, expect_unchanged=data is None)
+        if path is not None:
+            with folder.writing(path):
+                write_table(table, path)
+    return table
+
+
+def _label(
+    saved: saving.SavedRun, dataset: Dataset, device: torch.device, expect_unchanged: bool
+) -> pd.DataFrame:
+    model, unchanged = saved.model, saved.was_trained_on(dataset)
     graph, notes = copy.copy(dataset.data), list(dataset.notes)
-    if data is None and not unchanged:
+    if expect_unchanged and not unchanged:
         notes.append("the data has changed since training")
     expected = model.inputs.width if isinstance(model.inputs, Scaling) else 0
     if graph.num_node_features != expected:
@@ -62,14 +86,10 @@ def predict(
         model.network.adjacency = _carried_over(
             *saved.learned, model.trainable(graph), graph.places, len(saved.parts)
         )
-    with working_on(device) as device:
-        sizes = costs.Sizes.of(graph, len(saved.description["classes"]))
-        sampled = saved.description["settings"]["batch_size"] is not None
-        piecewise = sampled or costs.full_batch_bytes(model.recipe, sizes) > costs.free_bytes(device)
-        logits = infer(model.to(device), graph, device, piecewise=piecewise)
-    table = prediction_table(
-        dataset, logits, saved.description["classes"], saved.parts if unchanged else None
-    )
+    sizes = costs.Sizes.of(graph, len(saved.classes))
+    piecewise = saved.sampled or costs.full_batch_bytes(model.recipe, sizes) > costs.free_bytes(device)
+    logits = infer(model.to(device), graph, device, piecewise=piecewise)
+    table = prediction_table(dataset, logits, saved.classes, saved.parts if unchanged else None)
     table.attrs["notes"] = notes
     return table
 
@@ -78,11 +98,11 @@ def _dataset(
     saved: saving.SavedRun, data: Data | str | PathLike[str] | None, options: TableOptions
 ) -> Dataset:
     if data is None:
-        if (origin := saved.description["origin"]) is None:
+        if saved.source is None:
             raise TrainError("this run was trained on a graph in memory, so name the graph to label")
         given = {name: value for name, value in vars(options).items() if value != getattr(TableOptions, name)}
-        data, options = origin["source"], TableOptions(**origin["options"] | given)
-    return on_host(read(data, options, saved.description["encoding"]))
+        data, options = saved.source, replace(saved.options, **given)
+    return on_host(read(data, options, saved.encoding))
 
 
 @torch.no_grad()

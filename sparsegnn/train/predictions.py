@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.data import Dataset, Split
-from sparsegnn.train.files import atomic
+from sparsegnn.train.folder import atomic
 
 PARTS = ("train", "val", "test")
 # What a spreadsheet would run. A plain signed number is no formula.

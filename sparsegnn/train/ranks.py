@@ -2,15 +2,21 @@
 
 import inspect
 import os
-from collections.abc import Iterator
+import time
+import uuid
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from sparsegnn.train.recipes import TrainError
+
 Value = TypeVar("Value")
+POLL_SECONDS = 0.005
 
 
 def rank() -> int:
@@ -27,14 +33,61 @@ def joined(device: torch.device) -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ or dist.is_initialized():
         yield
         return
-    if device.type == "cuda":
-        dist.init_process_group("nccl", device_id=device)
-    else:
-        dist.init_process_group("gloo")
+    store, own_rank, size = _rendezvous()
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=dist.PrefixStore(_fresh_prefix(store, own_rank, size), store),
+        rank=own_rank,
+        world_size=size,
+        device_id=device if device.type == "cuda" else None,
+    )
     try:
         yield
     finally:
         dist.destroy_process_group()
+
+
+@cache
+def _rendezvous() -> tuple[dist.Store, int, int]:
+    """Kept for later calls: rank 0 may be the store's server, and the others may come back before it."""
+    return next(dist.rendezvous("env://"))
+
+
+def _fresh_prefix(store: dist.Store, own_rank: int, size: int) -> str:
+    """A prefix for the store's keys that all the living ranks share, and that no earlier group has used.
+
+    torchrun's store outlives a group, so it still has the addresses of dead ranks. Its count of restarts
+    can differ between machines. So each rank asks under a random name, and rank 0 answers until all confirm.
+    """
+    name = f"sparsegnn/{uuid.uuid4()}"
+    if own_rank > 0:
+        store.set(f"sparsegnn/asking/{own_rank}", name)
+        prefix = store.get(name).decode()
+        store.set(f"{prefix}/confirmed/{own_rank}", "yes")
+        return prefix
+    deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
+    for other in range(1, size):
+        while not store.check([f"{name}/confirmed/{other}"]):
+            if time.monotonic() > deadline:
+                raise TrainError(f"rank {other} did not join the job within {dist.default_pg_timeout}")
+            store.set(store.get(f"sparsegnn/asking/{other}").decode(), name)
+            time.sleep(POLL_SECONDS)
+    return name
+
+
+def on_first(step: Callable[[], Value]) -> Value:
+    """Run `step` on rank 0 alone. Every rank gets its result, or else an error, so that none is left waiting."""
+    if rank() > 0:
+        outcome: Any = from_first(None)
+        if isinstance(outcome, TrainError):
+            raise outcome
+        return outcome
+    try:
+        value = step()
+    except Exception as error:
+        from_first(error if isinstance(error, TrainError) else TrainError(f"rank 0 failed: {error!r}"))
+        raise
+    return from_first(value)
 
 
 def from_first(value: Value) -> Value:

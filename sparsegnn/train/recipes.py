@@ -9,6 +9,17 @@ from typing import Any, Literal
 class TrainError(ValueError):
     """A job that cannot be done as asked. The message names the cause."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(line.strip() for line in message.splitlines()))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed. torch's CPU allocator raises a plain `RuntimeError`."""
+    signs = ("DefaultCPUAllocator", "bad_alloc", "out of memory", "Cannot allocate memory")
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:

@@ -124,8 +124,14 @@ class Result:
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C during training. `result` has the best model so far, already saved if `out` was given."""
+    """Ctrl-C during training.
 
-    def __init__(self, result: Result) -> None:
+    Attributes:
+        result: The best model so far.
+        saved: Whether it is in `out`. A finished run there is kept instead, beside this job's checkpoint.
+    """
+
+    def __init__(self, result: Result, saved: bool = False) -> None:
         super().__init__()
         self.result = result
+        self.saved = saved

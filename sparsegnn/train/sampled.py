@@ -74,7 +74,8 @@ class SampledGraph:
                 else:
                     out = stage(rows(seeds))
                 if table is None:
-                    table = torch.empty(len(everyone), out.shape[1])  # rows never written cost no memory
+                    # Rows that are never written cost no memory.
+                    table = torch.empty(len(everyone), out.shape[1], dtype=out.dtype)
                 table.index_copy_(0, seeds, out.cpu())
             assert table is not None
             rows, width = self._rows_of(table), table.shape[1]

@@ -12,16 +12,16 @@ def tsne(x: Tensor) -> Tensor:
     nearest = (
         torch.cdist(x, x).fill_diagonal_(torch.inf).topk(min(NEIGHBOURS, count - 1), largest=False).indices
     )
-    affinity = torch.zeros(count, count).scatter_(1, nearest, 1.0)
+    affinity = x.new_zeros(count, count).scatter_(1, nearest, 1.0)
     affinity = (affinity + affinity.T) / (2 * nearest.numel())
     left, spread, _ = torch.linalg.svd(torch.nn.functional.pad(x, (0, 1)), full_matrices=False)
     points = left[:, :2] * spread[:2]
-    points, velocity = points * 0.01 / points.std().clamp(min=1e-12), torch.zeros(count, 2)
+    points, velocity = points * 0.01 / points.std().clamp(min=1e-12), x.new_zeros(count, 2)
     for step in range(STEPS):
         exaggeration, norms, ones = (
             8 if step < EARLY_STEPS else 1,
             points.square().sum(1, True),
-            torch.ones(count, 1),
+            x.new_ones(count, 1),
         )
         # 1 / (1 + squared distance), as one product
         kernel = torch.cat([points, norms + 1, ones], 1) @ torch.cat([-2 * points, ones, norms], 1).T
