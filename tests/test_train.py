@@ -1,6 +1,8 @@
 """`fit`: the models, the choice of epoch and recipe, and the scores."""
 
 import math
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -11,8 +13,8 @@ from training_graphs import communities, figures
 
 import sparsegnn
 from sparsegnn.data import read
-from sparsegnn.train import RECIPES, Interrupted, Trainer, TrainError, costs, fit
-from sparsegnn.train.metrics import roc_auc
+from sparsegnn.train import RECIPES, Interrupted, Trainer, TrainError, devices, fit
+from sparsegnn.train.trainer import roc_auc
 
 
 def with_masks(data):
@@ -156,7 +158,7 @@ def test_auto_leaves_out_the_recipes_that_a_flag_does_not_suit():
 
 
 def test_auto_counts_its_budget_and_the_clock_is_a_backstop(monkeypatch):
-    monkeypatch.setattr(costs, "epoch_seconds", lambda *_: 1000.0)
+    monkeypatch.setattr(devices, "epoch_seconds", lambda *_: 1000.0)
     assert len(fit(communities(), "auto", epochs=5, time_budget=20_000).trials) == 2
     (only,) = fit(communities(), "auto", time_budget=1e-9).trials
     assert (only.stop, len(only.history)) == ("time", 1)
@@ -220,3 +222,13 @@ def test_a_bad_option_is_named(options, message):
 def test_one_class_is_an_error():
     with pytest.raises(TrainError, match="same class"):
         fit(communities(classes=1))
+
+
+def test_fit_and_predict_are_the_functions_even_if_their_modules_are_imported_first():
+    script = """
+import inspect, sparsegnn.train.predict, sparsegnn.train.fit
+from sparsegnn.train import fit, predict
+assert inspect.isfunction(fit) and inspect.isfunction(predict)
+assert fit is sparsegnn.fit is sparsegnn.train.fit and predict is sparsegnn.train.predict
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -13,7 +13,7 @@ from torch_geometric.data import Data
 from training_graphs import communities, interrupt_at, tables
 
 from sparsegnn.data import DataError, read
-from sparsegnn.train import Interrupted, TrainError, fit, plots, predict, reports
+from sparsegnn.train import Interrupted, TrainError, fit, plots, predict
 
 JOB = {"model": "gcn", "hidden": 4, "epochs": 5, "resume": True}
 
@@ -21,7 +21,7 @@ JOB = {"model": "gcn", "hidden": 4, "epochs": 5, "resume": True}
 @pytest.fixture(autouse=True)
 def _quick_saves(monkeypatch):
     monkeypatch.setattr(plots, "save", lambda *_: None)
-    monkeypatch.setattr(reports, "tsne", lambda x: x)
+    monkeypatch.setattr(plots, "tsne", lambda x: x)
 
 
 def interrupted(data, out, calls=0, **options):

@@ -17,7 +17,7 @@ import torch
 from training_graphs import communities, contents, file_size_limit, interrupt_at, tables
 
 from sparsegnn.data import TableOptions, read
-from sparsegnn.train import Interrupted, TrainError, fit, folder, job, plots, predict, reports
+from sparsegnn.train import Interrupted, TrainError, fit, folder, job, plots, predict
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX links and modes")
 DATA = communities(30)
@@ -27,7 +27,7 @@ NEW_JOB = {"model": "sage", "epochs": 2}
 @pytest.fixture(autouse=True)
 def _quick_saves(monkeypatch):
     monkeypatch.setattr(plots, "save", lambda *_: None)
-    monkeypatch.setattr(reports, "tsne", lambda x: x)
+    monkeypatch.setattr(plots, "tsne", lambda x: x)
     monkeypatch.setattr(job, "CHECKPOINT_SPACING", 0)
 
 

@@ -8,7 +8,7 @@ import torch
 from training_graphs import communities, tables
 
 from sparsegnn.data import read
-from sparsegnn.train import NodeClassifier, TrainError, costs, fit, plots, predict, reports
+from sparsegnn.train import NodeClassifier, TrainError, devices, fit, plots, predict
 
 GB, UNLIMITED = 10**9, 2**63 - 4096
 V1 = "cgroup cgroup rw,memory"
@@ -48,9 +48,9 @@ CGROUPS = {
 
 @pytest.mark.parametrize(("membership", "mount", "groups", "free"), CGROUPS.values(), ids=CGROUPS)
 def test_cgroup_limits_are_seen(tmp_path, monkeypatch, membership, mount, groups, free):
-    monkeypatch.setattr(costs, "PROC_SELF", tmp_path)
+    monkeypatch.setattr(devices, "PROC_SELF", tmp_path)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GB))
-    assert costs.free_bytes(torch.device("cpu")) == 64 * GB  # as on a system without /proc
+    assert devices.free_bytes(torch.device("cpu")) == 64 * GB  # as on a system without /proc
     (tmp_path / "cgroup").write_text(membership + "\n")
     (tmp_path / "mountinfo").write_text(
         "21 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw\n"
@@ -60,7 +60,7 @@ def test_cgroup_limits_are_seen(tmp_path, monkeypatch, membership, mount, groups
         (tmp_path / "mounted" / group).mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             (tmp_path / "mounted" / group / name).write_text(text)
-    assert costs.free_bytes(torch.device("cpu")) == free
+    assert devices.free_bytes(torch.device("cpu")) == free
 
 
 def test_a_failed_allocation_is_named_and_other_errors_are_not(tmp_path, monkeypatch):
@@ -75,7 +75,7 @@ def test_a_failed_allocation_is_named_and_other_errors_are_not(tmp_path, monkeyp
     with pytest.raises(RuntimeError, match="negative dimension"):
         fit(communities(), progress=lambda *_: torch.empty(-1))
     fit(communities(), epochs=1, out=tmp_path)
-    monkeypatch.setattr(reports, "tsne", exhaust)
+    monkeypatch.setattr(plots, "tsne", exhaust)
     with pytest.raises(TrainError, match="cpu ran out of memory"):
         fit(communities(), epochs=1, out=tmp_path, overwrite=True)
     monkeypatch.setattr(NodeClassifier, "raw_features", exhaust)

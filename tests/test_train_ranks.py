@@ -18,7 +18,7 @@ import torch
 from training_graphs import communities, figures, write_tables
 
 from sparsegnn.data import TableOptions, read
-from sparsegnn.train import RECIPES, Trainer, TrainError, checkpoint, costs, fit, plots, ranks
+from sparsegnn.train import RECIPES, Trainer, TrainError, devices, fit, plots, ranks, storage
 
 SMALL_JOB = {"dropout": 0.0, "epochs": 3, "batch_size": 32, "fanout": [-1, -1]}
 
@@ -63,9 +63,9 @@ def jobs(out):
     attempt("first", out=out)
     attempt("second", seed=1)
     attempt("occupied", out=out)
-    with mock.patch.object(checkpoint, "write_checkpoint", side_effect=TrainError("No space left")):
+    with mock.patch.object(storage, "write_checkpoint", side_effect=TrainError("No space left")):
         attempt("full disk", out=out, overwrite=True)
-    with mock.patch.object(costs, "free_bytes", return_value=0 if first else 2**40):
+    with mock.patch.object(devices, "free_bytes", return_value=0 if first else 2**40):
         attempt("no memory", batch_size=None, fanout=None)
     attempt("restarted", out=out, resume=True)
     return outcomes

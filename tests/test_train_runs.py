@@ -13,7 +13,7 @@ from training_graphs import communities, figures, interrupt_at, tables
 from sparsegnn.data import DataError, read
 from sparsegnn.train import Interrupted, TrainError, fit, job, plots, predict
 from sparsegnn.train.folder import atomic
-from sparsegnn.train.tsne import tsne
+from sparsegnn.train.plots import tsne
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import torch
 from training_graphs import communities, figures
 
 from sparsegnn.data import read
-from sparsegnn.train import RECIPES, Trainer, TrainError, costs, fit, sampled
-from sparsegnn.train.inference import infer
+from sparsegnn.train import RECIPES, Trainer, TrainError, devices, fit, views
+from sparsegnn.train.views import infer
 
 MODELS = [*(replace(recipe, layers=2) for recipe in RECIPES.values()), replace(RECIPES["gcn"], residual=True)]
 GRAPHS = ["plain", "weighted", "learned", "featureless"]
@@ -37,9 +37,9 @@ def test_all_neighbours_give_the_whole_graphs_gradients_and_outputs(recipe, kind
     for name, parameter in whole.parameters.items():
         torch.testing.assert_close(batched.parameters[name].grad, parameter.grad, msg=name)
 
-    monkeypatch.setattr(sampled, "PIECE_NUMBERS", 1000)
-    monkeypatch.setattr(sampled, "SMALL_INPUT", 500)
-    monkeypatch.setattr(sampled, "PIECE_EDGES", 100)
+    monkeypatch.setattr(views, "PIECE_NUMBERS", 1000)
+    monkeypatch.setattr(views, "SMALL_INPUT", 500)
+    monkeypatch.setattr(views, "PIECE_EDGES", 100)
     model, nodes = whole.model.eval(), torch.randperm(60)[:25]
     for embed in False, True:
         pieces, at_once = (
@@ -91,7 +91,7 @@ def test_a_bad_number_in_a_mapped_file_is_named(tmp_path, batch_size):
 
 
 def test_a_job_that_cannot_fit_says_so_first_and_runs_in_batches(monkeypatch):
-    monkeypatch.setattr(costs, "free_bytes", lambda device: 10_000)
+    monkeypatch.setattr(devices, "free_bytes", lambda device: 10_000)
     with pytest.raises(TrainError, match="--batch-size 1024 --fanout 10,10"):
         fit(communities(), progress=lambda *_: pytest.fail("it trained"))
     assert fit(communities(), batch_size=64, epochs=20).test > 0.8

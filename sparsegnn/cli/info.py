@@ -57,7 +57,7 @@ def info(
 
 def _graph(data: str, given: dict[str, Any]) -> dict[str, Any]:
     from sparsegnn.data import read
-    from sparsegnn.train.describing import describe, profile
+    from sparsegnn.data.summary import describe, profile
 
     dataset = read(data, o.table_options(given))
     return describe(dataset) | profile(dataset)

@@ -41,7 +41,7 @@ def predict(
     o.require_source(data)
 
     from sparsegnn import train
-    from sparsegnn.train.predictions import write_table
+    from sparsegnn.train.reports import write_table
 
     printer = Printer(stderr=out is None)
     table = train.predict(

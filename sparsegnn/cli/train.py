@@ -12,7 +12,7 @@ from sparsegnn.cli import options as o
 from sparsegnn.cli.options import option
 from sparsegnn.cli.printing import Printer, Progress, is_first_rank
 from sparsegnn.train import RECIPES, Recipe, TrainError, folder
-from sparsegnn.train.settings import AUTO_SECONDS, Settings
+from sparsegnn.train.recipes import AUTO_SECONDS, Settings
 
 RECIPE, LARGE = "Recipe (each overrides the model's own)", "Large graphs"
 MODELS = f"auto, {', '.join(RECIPES)}. Default: auto for your own files, gcn for the citation graphs."
@@ -92,8 +92,8 @@ def train(
     o.require_source(data)
 
     from sparsegnn.data import read
+    from sparsegnn.data.summary import describe
     from sparsegnn.train import Interrupted, fit
-    from sparsegnn.train.describing import describe
 
     printer, dataset = Printer(stderr=as_json), read(data, o.table_options(given))
     printer.graph(describe(dataset))

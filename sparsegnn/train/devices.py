@@ -1,15 +1,24 @@
-"""From a device's name to a device that works."""
+"""The device that a job runs on, its free memory, and the memory and time that a recipe would take there."""
 
 import copy
+import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
+import psutil
 import torch
+from torch_geometric.data import Data
 
 from sparsegnn.data import Dataset
-from sparsegnn.train.recipes import TrainError, is_out_of_memory
+from sparsegnn.train.features import is_sparse, sample_rows
+from sparsegnn.train.recipes import ATTENTION, STACKED, Recipe, TrainError, is_out_of_memory
+
+SAMPLING_HINT = "train in mini-batches, as with --batch-size 1024 --fanout 10,10"
+PROC_SELF = Path("/proc/self")
 
 
 def usable(name: str | torch.device) -> torch.device:
@@ -53,3 +62,113 @@ def working_on(name: str | torch.device, memory_hint: str) -> Iterator[torch.dev
                 raise
             in_ram = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
             raise TrainError(f"{'cpu' if in_ram else device} ran out of memory; {memory_hint}") from error
+
+
+class Sizes(NamedTuple):
+    nodes: int
+    edges: int
+    features: int  # the width of the first layer
+    stored: float  # numbers per node in its input: the non-zeros, if it is sparse
+    dense: int  # the width of the dense input, or 0 if there is none
+    classes: int
+
+    @staticmethod
+    def of(data: Data, classes: int) -> "Sizes":
+        if data.x is None:
+            return Sizes(data.num_nodes, data.num_edges, data.num_nodes, 2, 0, classes)
+        sample, width = sample_rows(data.x), data.x.shape[1]
+        stored = int(sample.count_nonzero()) / len(sample) if is_sparse(sample) else width
+        return Sizes(data.num_nodes, data.num_edges, width, stored, width, classes)
+
+
+def full_batch_bytes(recipe: Recipe, sizes: Sizes) -> int:
+    """Peak memory beyond the data itself. It errs low, so that no job that fits is refused."""
+    narrow = recipe.model in ("sgc", "appnp")  # they propagate logits, and backward keeps none of the steps
+    kept_per_layer = (4 if recipe.residual else 2) + {"transformer": 3, "gatv2": 2, "gat": 1}.get(
+        recipe.model, 0
+    )
+    layers = 1 if narrow else recipe.layers - (not recipe.residual)
+    hidden = 0 if recipe.model == "sgc" else recipe.hidden
+    per_node = (
+        sizes.dense
+        + sizes.stored * bool(recipe.dropout)
+        + hidden * (kept_per_layer * layers + 1)
+        + 3 * sizes.classes
+    )
+    per_edge = 4 + 14 * recipe.learn_edges
+    parameters = (
+        5 * sizes.features * (hidden or sizes.classes)
+    )  # with gradients, Adam's state and the best copy
+    return int(4 * (sizes.nodes * per_node + sizes.edges * per_edge + parameters))
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return min([psutil.virtual_memory().available, *_cgroup_headroom()])
+
+
+def _cgroup_headroom() -> Iterator[int]:
+    """The bytes left under each memory limit that a container or a scheduler has set for this process."""
+    for group in _memory_cgroups():
+        with suppress(OSError, ValueError, KeyError):  # this level has no limit that can be read
+            stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            # Only anonymous memory counts as used, because the kernel gives up cached files on demand.
+            if (group / "memory.max").exists():  # cgroup v2
+                limit, used = (group / "memory.max").read_text().strip(), stat["anon"]
+            else:
+                limit, used = (group / "memory.limit_in_bytes").read_text(), stat["total_rss"]
+                limit = min(limit, stat.get("hierarchical_memory_limit", limit), key=int)
+            if limit != "max":
+                yield max(0, int(limit) - int(used))
+
+
+def _memory_cgroups() -> Iterator[Path]:
+    """The folders of this process's memory cgroup and of those above it. There are none outside Linux."""
+    try:
+        memberships = [line.split(":", 2) for line in (PROC_SELF / "cgroup").read_text().splitlines()]
+        mounts = (PROC_SELF / "mountinfo").read_text(errors="replace").splitlines()
+    except OSError:
+        return
+    own = {controller: path for _, controllers, path in memberships for controller in controllers.split(",")}
+    for mount in mounts:
+        fields = mount.split()
+        root, mount_point = fields[3:5]
+        file_system, options = fields[fields.index("-") + 1], fields[-1].split(",")
+        if file_system == "cgroup2":
+            path = Path(own.get("", "/"))
+        elif file_system == "cgroup" and "memory" in options:
+            path = Path(own.get("memory", "/"))
+        else:
+            continue
+        below = path.relative_to(root) if path.is_relative_to(root) else Path()
+        yield from (Path(mount_point, level) for level in (below, *below.parents))
+
+
+def that_fit(recipes: list[Recipe], sizes: Sizes, device: torch.device) -> list[Recipe]:
+    """The recipes that can be trained full-batch. It is an error if none can."""
+    free = free_bytes(device)
+    if fitting := [recipe for recipe in recipes if full_batch_bytes(recipe, sizes) <= free]:
+        return fitting
+    needed = min(full_batch_bytes(recipe, sizes) for recipe in recipes)
+    raise TrainError(
+        f"full-batch training needs at least {needed / 1e9:,.1f} GB, "
+        f"but {device} has {free / 1e9:,.1f} GB free; {SAMPLING_HINT}"
+    )
+
+
+def epoch_seconds(
+    recipe: Recipe, sizes: Sizes, train_nodes: int, fanout: list[int], device: torch.device
+) -> float:
+    """An epoch's time on a nominal two-core machine or GPU. It is a count of work: no clock goes into it."""
+    width = max(sizes.classes, 16) if recipe.model in ("sgc", "appnp") else recipe.hidden
+    wide_layers = recipe.layers - (recipe.model in (*STACKED, "mlp") and not recipe.residual)
+    per_node = sizes.stored * recipe.hidden * 1e-10 + wide_layers * width * (5e-9 + width * 8e-11)
+    per_edge = recipe.hops * width * (6e-10 if recipe.model in ATTENTION else 1e-10)
+    seconds = sizes.nodes * per_node + sizes.edges * per_edge
+    if fanout:
+        degree = sizes.edges / sizes.nodes
+        reach = math.prod(1 + (degree if count < 0 else min(count, degree)) for count in fanout)
+        seconds += (train_nodes * reach + sizes.edges * recipe.hops) * (sizes.stored + width) * 1e-9
+    return seconds / (1 if device.type == "cpu" or fanout else 30) + 5e-4 * recipe.layers

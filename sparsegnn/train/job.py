@@ -1,30 +1,45 @@
 """The loop over runs, recipes and epochs."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import attrgetter
+from typing import Any
 
 import torch
 
 from sparsegnn.data import Dataset, Split
 from sparsegnn.kernels import backend_for
-from sparsegnn.train import costs, ranks
-from sparsegnn.train.checkpoint import State, Weights
-from sparsegnn.train.classifier import NodeClassifier
-from sparsegnn.train.inference import infer
-from sparsegnn.train.recipes import Recipe, TrainError
+from sparsegnn.train import devices, ranks
+from sparsegnn.train.model import NodeClassifier
+from sparsegnn.train.recipes import Recipe, Settings, TrainError
 from sparsegnn.train.results import Result, Trial
-from sparsegnn.train.settings import Settings
 from sparsegnn.train.trainer import Trainer
+from sparsegnn.train.views import infer
 
 Progress = Callable[[Trial, float], None]  # a trial, and how many of its epochs are done
+Weights = dict[str, torch.Tensor]  # by parameter name
 
 CHECKPOINT_SPACING = 50  # times what one takes to write, which can be longer than a full-batch epoch
 COUNTED_SHARE = 0.6  # of the time budget; the rest is slack, so that the clock seldom decides anything
 FEWEST_EPOCHS = 100  # that make another recipe worth starting
+
+
+@dataclass
+class State:
+    request: dict[str, Any] = field(default_factory=dict)  # the settings, and hashes of the data
+    trials: list[Trial] = field(default_factory=list)
+    kept: Weights = field(default_factory=dict)  # of the best finished trial
+    best: Weights = field(default_factory=dict)  # of the last trial's best epoch
+    current: Weights = field(default_factory=dict)  # of its last epoch
+    adam: dict[int, Weights] = field(default_factory=dict)  # by parameter number
+    finished: bool = False  # and saved, by an earlier call
+
+    def scored(self) -> list[Trial]:
+        return [trial for trial in self.trials if not math.isnan(trial.test)]
 
 
 class Job:
@@ -43,10 +58,10 @@ class Job:
         self.save, self.progress, self.due = save, progress, -float("inf")
         self.logits: torch.Tensor | None = None  # of the kept weights, unless those came from a checkpoint
         self.metric = _metric(dataset, [self._split(run) for run in range(settings.runs)])
-        self.sizes = costs.Sizes.of(dataset.data, len(dataset.class_names))
+        self.sizes = devices.Sizes.of(dataset.data, len(dataset.class_names))
         recipes = _for_weights(settings.recipes(dataset.name), dataset)
         self.recipes = ranks.on_first(
-            lambda: recipes if settings.batch_size else costs.that_fit(recipes, self.sizes, device)
+            lambda: recipes if settings.batch_size else devices.that_fit(recipes, self.sizes, device)
         )
 
     def run(self) -> Result:
@@ -106,7 +121,9 @@ class Job:
         train_nodes = int(self._split(run).train.sum())
 
         def seconds(recipe: Recipe) -> float:
-            return costs.epoch_seconds(recipe, self.sizes, train_nodes, self.settings.neighbours, self.device)
+            return devices.epoch_seconds(
+                recipe, self.sizes, train_nodes, self.settings.neighbours, self.device
+            )
 
         left = COUNTED_SHARE * budget - sum(seconds(trial.recipe) * len(trial.history) for trial in done)
         epochs = min(recipe.epochs, int(left / seconds(recipe)))

@@ -7,14 +7,15 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from sparsegnn.train.folder import atomic
-from sparsegnn.train.metrics import TITLES
 from sparsegnn.train.results import Result
+from sparsegnn.train.trainer import TITLES
 
 MOST_CLASSES = 20  # the rarer ones are shown as one
 _STYLE: dict[Any, Any] = {
@@ -25,6 +26,8 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "figure.titlesize": "medium",
 }
+
+NEIGHBOURS, STEPS, EARLY_STEPS = 15, 300, 60
 
 
 def save(path: Path, draw: Callable[..., Figure], *arguments: Any) -> None:
@@ -131,3 +134,33 @@ def _title(result: Result) -> str:
 def _short(name: str) -> str:
     name = " ".join(name.split())
     return name if len(name) <= 28 else name[:27] + "…"
+
+
+def tsne(x: Tensor) -> Tensor:
+    """Points [N, 2] that keep the neighbours of x [N, F].
+
+    It is a small exact t-SNE (van der Maaten and Hinton, 2008), with equal affinity among nearest neighbours,
+    that starts from the principal components.
+    """
+    count, x = len(x), x - x.mean(0)
+    nearest = (
+        torch.cdist(x, x).fill_diagonal_(torch.inf).topk(min(NEIGHBOURS, count - 1), largest=False).indices
+    )
+    affinity = x.new_zeros(count, count).scatter_(1, nearest, 1.0)
+    affinity = (affinity + affinity.T) / (2 * nearest.numel())
+    left, spread, _ = torch.linalg.svd(torch.nn.functional.pad(x, (0, 1)), full_matrices=False)
+    points = left[:, :2] * spread[:2]
+    points, velocity = points * 0.01 / points.std().clamp(min=1e-12), x.new_zeros(count, 2)
+    for step in range(STEPS):
+        exaggeration, norms, ones = (
+            8 if step < EARLY_STEPS else 1,
+            points.square().sum(1, True),
+            x.new_ones(count, 1),
+        )
+        # 1 / (1 + squared distance), as one product
+        kernel = torch.cat([points, norms + 1, ones], 1) @ torch.cat([-2 * points, ones, norms], 1).T
+        kernel.reciprocal_().fill_diagonal_(0)
+        pull = torch.add(affinity, kernel, alpha=-1 / (exaggeration * float(kernel.sum()))).mul_(kernel)
+        velocity = 0.85 * velocity + count / 2 * (pull @ points - pull.sum(1, True) * points)
+        points = points + velocity
+    return points

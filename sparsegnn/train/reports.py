@@ -1,20 +1,76 @@
-"""The tables and plots that go beside a saved model."""
+"""The predictions and other reports that go beside a saved model, in the user's own ids and class names."""
 
+import csv
+import sys
 from pathlib import Path
+from typing import TextIO
 
 import pandas as pd
 import torch
+from torch import Tensor
 
+from sparsegnn.data import Dataset, Split
 from sparsegnn.train import folder
-from sparsegnn.train.inference import infer
-from sparsegnn.train.predictions import parts_of, prediction_table, write_table
 from sparsegnn.train.results import Result
-from sparsegnn.train.tsne import tsne
+from sparsegnn.train.views import infer
+
+PARTS = ("train", "val", "test")
+# What a spreadsheet would run. A plain signed number is no formula.
+_FORMULA, _NUMBER = r"\s*[=+\-@]|[\t\r]", r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
 
 MAPPED_NODES = 1200  # t-SNE takes time in the square of this
 
 
-def write(result: Result, path: Path, device: torch.device) -> None:
+def parts_of(split: Split) -> Tensor:
+    """[N] int8: each node's index in `PARTS`, or -1."""
+    parts = torch.full(split.train.shape, -1, dtype=torch.int8)
+    for number, mask in enumerate(split[:3]):
+        parts[mask] = number
+    return parts
+
+
+def prediction_table(
+    dataset: Dataset, logits: Tensor, classes: list[str], parts: Tensor | None
+) -> pd.DataFrame:
+    """A row per node. `label` is the one in the input, and `split` is given for the training graph only."""
+    confidence, predicted = logits.softmax(1).max(1)
+    table = {
+        "id": dataset.node_ids,
+        "prediction": pd.Categorical.from_codes(predicted.numpy(), classes),
+        "confidence": confidence.double().numpy().round(4),
+        "label": pd.Categorical.from_codes(dataset.data.y.numpy(), dataset.class_names),
+    }
+    if parts is not None:
+        table["split"] = pd.Categorical.from_codes(parts.numpy(), PARTS)
+    return pd.DataFrame(table)
+
+
+def write_table(table: pd.DataFrame, path: Path | None) -> None:
+    """Write CSV, or by the suffix TSV or Parquet. With no `path`, write CSV to stdout."""
+    if path is None:
+        _write_text(table, sys.stdout, ",")
+        return
+    suffixes = [suffix.lower() for suffix in path.suffixes]
+    with folder.atomic(path) as draft:
+        if ".parquet" in suffixes:
+            table.to_parquet(draft, index=False)
+        else:
+            _write_text(table, draft, "\t" if ".tsv" in suffixes else ",")
+
+
+def _write_text(table: pd.DataFrame, file: Path | TextIO, separator: str) -> None:
+    """A cell that a spreadsheet would take for a formula gets an apostrophe in front."""
+    table, quoting = table.copy(deep=False), csv.QUOTE_MINIMAL
+    for name in table.select_dtypes(exclude="number"):
+        cells = table[name].astype("string")
+        risky = cells.str.match(_FORMULA, na=False) & ~cells.str.fullmatch(_NUMBER, na=False)
+        table[name] = cells.mask(risky, "'" + cells)
+        if cells.str.contains(r"[\r\t;]", na=False).any():  # a spreadsheet may start a new cell there
+            quoting = csv.QUOTE_NONNUMERIC
+    table.to_csv(file, index=False, sep=separator, quoting=quoting, lineterminator="\n")
+
+
+def write_reports(result: Result, path: Path, device: torch.device) -> None:
     from sparsegnn.train import plots  # matplotlib takes a second to import
 
     dataset, data = result.dataset, result.dataset.data
@@ -29,7 +85,7 @@ def write(result: Result, path: Path, device: torch.device) -> None:
 
     nodes = torch.randperm(data.num_nodes, generator=torch.Generator().manual_seed(0))[:MAPPED_NODES]
     piecewise = result.settings.batch_size is not None
-    points = tsne(infer(result.model, data, device, piecewise=piecewise, nodes=nodes, embed=True))
+    points = plots.tsne(infer(result.model, data, device, piecewise=piecewise, nodes=nodes, embed=True))
     plots.save(path / folder.CURVES, plots.curves, result)
     plots.save(path / folder.CONFUSION, plots.confusion, result)
     plots.save(path / folder.EMBEDDING, plots.embedding, result, nodes, points)

@@ -7,10 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from sparsegnn.data import Dataset, Split
-from sparsegnn.train.classifier import NodeClassifier
-from sparsegnn.train.describing import describe
-from sparsegnn.train.recipes import Recipe
-from sparsegnn.train.settings import Settings
+from sparsegnn.data.summary import describe
+from sparsegnn.train.model import NodeClassifier
+from sparsegnn.train.recipes import Recipe, Settings
 from sparsegnn.train.trainer import Epoch
 
 

@@ -1,4 +1,4 @@
-"""One epoch: the optimiser's steps, then the evaluation on the validation nodes."""
+"""One epoch: the optimiser's steps, then the scores on the validation nodes."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -12,12 +12,62 @@ from torch_geometric.data import Data
 from sparsegnn.data import Split
 from sparsegnn.kernels import backend_for
 from sparsegnn.train import ranks
-from sparsegnn.train.capture import Captured
-from sparsegnn.train.classifier import NodeClassifier
-from sparsegnn.train.metrics import METRICS
+from sparsegnn.train.model import NodeClassifier
 from sparsegnn.train.recipes import Recipe
-from sparsegnn.train.sampled import SampledGraph
-from sparsegnn.train.whole import WholeGraph
+from sparsegnn.train.views import SampledGraph, WholeGraph
+
+WARM_UP_CALLS = 3
+
+
+def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
+    return (logits.argmax(1) == labels).float().mean()
+
+
+def roc_auc(logits: Tensor, labels: Tensor) -> Tensor:
+    """The chance that a node of class 1 outranks one of class 0, with ties counting half."""
+    margin = logits[:, 1] - logits[:, 0]
+    positive = labels == 1
+    negatives = margin.masked_fill(positive, torch.inf).sort().values
+    twice_below = torch.searchsorted(negatives, margin) + torch.searchsorted(negatives, margin, right=True)
+    return (twice_below * positive).sum() / (2 * positive.sum() * (~positive).sum())
+
+
+METRICS = {"accuracy": accuracy, "roc_auc": roc_auc}
+TITLES = {"accuracy": "accuracy", "roc_auc": "ROC AUC"}
+
+
+class Captured:
+    """Repeats a `step` that does not synchronise once warm, and reads only tensors that stay in place.
+
+    The first calls are real steps that also compile kernels, sort patterns and create the optimiser's state.
+    Each replay draws from the device's generator as it then stands, so dropout is fresh.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.calls = 0
+        self.stream = torch.cuda.Stream(device)
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, step: Callable[[], Tensor]) -> Tensor:
+        """The result is overwritten by the next call.
+
+        `step` is not kept: in a cycle with its owner, this graph could be collected during another's capture.
+        """
+        self.calls += 1
+        if self.calls <= WARM_UP_CALLS:
+            current = torch.cuda.current_stream(self.stream.device)
+            self.stream.wait_stream(current)
+            with torch.cuda.stream(self.stream):
+                self.result = step()
+            current.wait_stream(self.stream)
+            return self.result
+        if self.graph is None:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=self.stream):
+                self.result = step()
+            self.graph = graph
+        self.graph.replay()
+        return self.result
 
 
 class Epoch(NamedTuple):

@@ -11,11 +11,10 @@ import torch
 from torch_geometric.data import Data
 
 from sparsegnn.data import Dataset, read
-from sparsegnn.train import checkpoint, costs, folder, ranks, reports, saving
-from sparsegnn.train.devices import on_host, working_on
-from sparsegnn.train.job import Job, Progress
+from sparsegnn.train import devices, folder, ranks, reports, storage
+from sparsegnn.train.job import Job, Progress, State
+from sparsegnn.train.recipes import Settings
 from sparsegnn.train.results import Interrupted, Result
-from sparsegnn.train.settings import Settings
 
 
 def default_model(dataset: Dataset) -> str:
@@ -59,7 +58,7 @@ def fit(
         TrainError, DataError: The job cannot be done as asked.
         Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that carries the best result so far.
     """
-    dataset = on_host(data if isinstance(data, Dataset) else read(data))
+    dataset = devices.on_host(data if isinstance(data, Dataset) else read(data))
     settings = Settings(
         model=model or default_model(dataset),
         runs=runs,
@@ -70,21 +69,21 @@ def fit(
         overrides={name: value for name, value in recipe.items() if value is not None},
     )
     path = None if out is None else Path(out).expanduser()
-    hint = "lower --batch-size or --fanout" if batch_size else costs.SAMPLING_HINT
-    with working_on(device, hint) as device, ExitStack() as claim:
+    hint = "lower --batch-size or --fanout" if batch_size else devices.SAMPLING_HINT
+    with devices.working_on(device, hint) as device, ExitStack() as claim:
 
-        def start() -> checkpoint.State:
+        def start() -> State:
             if path is None:
                 folder.check(path, overwrite, resume)
-                return checkpoint.State()
+                return State()
             claim.enter_context(folder.claimed(path, overwrite, resume, dataset.files))
-            return checkpoint.starting_state(path, dataset, settings, overwrite, resume)
+            return storage.starting_state(path, dataset, settings, overwrite, resume)
 
         with ranks.joined(device):
             if ranks.rank() > 0:
                 path = progress = None
             state = ranks.on_first(start)
-            save = None if path is None else partial(checkpoint.write_checkpoint, path)
+            save = None if path is None else partial(storage.write_checkpoint, path)
             result = Job(dataset, settings, device, state, save, progress).run()
         saved = path is not None and _save(result, state, path, device)
     if result.interrupted:
@@ -92,12 +91,12 @@ def fit(
     return result
 
 
-def _save(result: Result, state: checkpoint.State, path: Path, device: torch.device) -> bool:
+def _save(result: Result, state: State, path: Path, device: torch.device) -> bool:
     """Returns whether the folder now holds `result`. Only a finished run may replace a finished one."""
     if result.interrupted and folder.holds_finished_run(path):
         return False
     if not state.finished:
         with folder.replacing_run(path) as draft:
-            saving.write(result, draft, state.request["data"], checkpoint.trials_json(state))
-            reports.write(result, draft, device)
+            storage.write_run(result, draft, state.request["data"], storage.trials_json(state))
+            reports.write_reports(result, draft, device)
     return True

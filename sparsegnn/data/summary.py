@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sparsegnn.data import Dataset
+from sparsegnn.data.dataset import Dataset
 
 
 def describe(dataset: Dataset) -> dict[str, Any]:

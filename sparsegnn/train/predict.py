@@ -12,12 +12,11 @@ from torch_geometric.data import Data
 
 from sparsegnn.data import Dataset, TableOptions, read
 from sparsegnn.nn import TrainableAdjacency
-from sparsegnn.train import costs, folder, saving
-from sparsegnn.train.devices import on_host, working_on
+from sparsegnn.train import devices, folder, storage
 from sparsegnn.train.features import Scaling
-from sparsegnn.train.inference import infer
-from sparsegnn.train.predictions import prediction_table, write_table
 from sparsegnn.train.recipes import TrainError
+from sparsegnn.train.reports import prediction_table, write_table
+from sparsegnn.train.views import infer
 
 
 def predict(
@@ -45,8 +44,8 @@ def predict(
     path = None if out is None else Path(out).expanduser()
     if path is not None and not overwrite:
         folder.require_vacant(path.parent, [path.name])
-    with working_on(device, "free some, or use a larger machine") as device:
-        saved = saving.read(run_folder)
+    with devices.working_on(device, "free some, or use a larger machine") as device:
+        saved = storage.read_run(run_folder)
         dataset = _dataset(saved, data, options or TableOptions())
         if path is not None:
             run_files = [folder.locate(run_folder, name) for name in (folder.DESCRIPTION, folder.WEIGHTS)]
@@ -60,7 +59,7 @@ def predict(
 
 
 def _label(
-    saved: saving.SavedRun, dataset: Dataset, device: torch.device, expect_unchanged: bool
+    saved: storage.SavedRun, dataset: Dataset, device: torch.device, expect_unchanged: bool
 ) -> pd.DataFrame:
     model, unchanged = saved.model, saved.was_trained_on(dataset)
     graph, notes = copy.copy(dataset.data), list(dataset.notes)
@@ -86,8 +85,8 @@ def _label(
         model.network.adjacency = _carried_over(
             *saved.learned, model.trainable(graph), graph.places, len(saved.parts)
         )
-    sizes = costs.Sizes.of(graph, len(saved.classes))
-    piecewise = saved.sampled or costs.full_batch_bytes(model.recipe, sizes) > costs.free_bytes(device)
+    sizes = devices.Sizes.of(graph, len(saved.classes))
+    piecewise = saved.sampled or devices.full_batch_bytes(model.recipe, sizes) > devices.free_bytes(device)
     logits = infer(model.to(device), graph, device, piecewise=piecewise)
     table = prediction_table(dataset, logits, saved.classes, saved.parts if unchanged else None)
     table.attrs["notes"] = notes
@@ -95,14 +94,14 @@ def _label(
 
 
 def _dataset(
-    saved: saving.SavedRun, data: Data | str | PathLike[str] | None, options: TableOptions
+    saved: storage.SavedRun, data: Data | str | PathLike[str] | None, options: TableOptions
 ) -> Dataset:
     if data is None:
         if saved.source is None:
             raise TrainError("this run was trained on a graph in memory, so name the graph to label")
         given = {name: value for name, value in vars(options).items() if value != getattr(TableOptions, name)}
         data, options = saved.source, replace(saved.options, **given)
-    return on_host(read(data, options, saved.encoding))
+    return devices.on_host(read(data, options, saved.encoding))
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Running a model on pieces of a graph: sampled neighbourhoods to train, and exact layers to evaluate."""
+"""The two ways to run a model on a graph: whole, or in pieces that need less memory."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -12,10 +12,9 @@ from sparsegnn.data import NeighborLoader
 from sparsegnn.nn.linear import Features
 from sparsegnn.pattern import Pattern
 from sparsegnn.sparse import SparseMatrix
-from sparsegnn.train.batch_weights import BatchWeights
-from sparsegnn.train.classifier import NodeClassifier
-from sparsegnn.train.features import Scaling, finite_rows
-from sparsegnn.train.network import Block, Hop
+from sparsegnn.sparse.segments import add_into, take
+from sparsegnn.train.features import Scaling, compressed, finite_rows
+from sparsegnn.train.model import Block, Hop, NodeClassifier
 from sparsegnn.train.recipes import NORMALIZED
 
 PIECE_NUMBERS = 2**22  # of input to one piece of a layer; larger pieces lose their time to page faults
@@ -23,6 +22,64 @@ SMALL_INPUT = 2**25  # numbers; a piece may read all of such an input
 PIECE_EDGES = 2**22
 
 Rows = Callable[[Tensor], Features]  # from node numbers to their rows, on the device
+
+
+class WholeGraph:
+    """Holds the prepared features and the graph on `device`, where the model must be too."""
+
+    def __init__(self, model: NodeClassifier, data: Data, device: torch.device) -> None:
+        self.network, self.index_device = model.network, device
+        self.x = compressed(model.inputs(finite_rows(model.raw_features(data)).to(device)))
+        weight = None if data.edge_weight is None else data.edge_weight.to(device)
+        graph = model.graph(data.edge_index.to(device), weight, data.num_nodes)
+        self.hops = [Hop(graph)] * len(model.network.blocks)
+
+    def training_logits(self, network: torch.nn.Module, seeds: Tensor) -> Tensor:
+        """`network` is the model's, or a wrapper of it."""
+        return network(self.x, self.hops)[0].index_select(0, seeds)
+
+    @torch.no_grad()
+    def infer(self, nodes: Tensor, embed: bool = False) -> Tensor:
+        """The logits of `nodes`, or with `embed` their embeddings."""
+        return self.network(self.x, self.hops)[embed].index_select(0, nodes)
+
+
+class BatchWeights:
+    """Edge weights for a batch, such that a layer that normalises by degree finds the whole graph's degrees.
+
+    A node's sampled edges are scaled up to the weight of all its edges. A node with none in the batch carries
+    that weight on its self-loop instead. Without this, the rim of a batch would seem to have degree 1.
+    """
+
+    def __init__(self, edge_index: Tensor, weight: Tensor | None, degree: Tensor, normalized: bool) -> None:
+        self.weight, self.normalized = weight, normalized
+        if not normalized:
+            return
+        target = edge_index[1]
+        loops = (edge_index[0] == target).nonzero()[:, 0]
+        total = degree.float() if weight is None else add_into(target, len(degree), weight)
+        own = total.new_ones(len(loops)) if weight is None else weight[loops]
+        self.others = total - add_into(target[loops], len(total), own)  # [N]
+        last = torch.full_like(total, -1, dtype=torch.int64)  # of repeated loops, the layers keep the last
+        last.scatter_reduce_(0, target[loops], torch.arange(len(loops), device=loops.device), "amax")
+        self.loop = torch.cat([own, own.new_ones(1)])[last]  # [N]
+
+    def of_batch(self, batch: Data, edges: int, nodes: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Sources, targets and weights, from the batch's leading `edges` and `nodes`."""
+        source, target = batch.edge_index[:, :edges]
+        values = None if self.weight is None else self.weight[batch.e_id[:edges]]
+        if not self.normalized:
+            return source, target, values
+        kept, n_id = source != target, batch.n_id[:nodes]
+        source, target, others = source[kept], target[kept], self.others[n_id]
+        values = others.new_ones(len(source)) if values is None else values[kept]
+        rows = target.to(values.device)
+        sampled = add_into(rows, len(others), values)
+        bare = sampled == 0
+        values = values * take(others / sampled.masked_fill(bare, 1), rows)
+        diagonal = torch.arange(nodes)
+        loops = self.loop[n_id] + others * bare
+        return torch.cat([source, diagonal]), torch.cat([target, diagonal]), torch.cat([values, loops])
 
 
 class SampledGraph:
@@ -114,3 +171,18 @@ class SampledGraph:
         shape = (targets if block.conv.bipartite else sources, sources)
         pattern = Pattern(target.to(self.device), source.to(self.device), shape)
         return Hop(pattern if values is None else SparseMatrix(pattern, values.to(self.device)), targets)
+
+
+def infer(
+    model: NodeClassifier,
+    data: Data,
+    device: torch.device,
+    *,
+    piecewise: bool,
+    nodes: Tensor | None = None,
+    embed: bool = False,
+) -> Tensor:
+    """Logits, or embeddings, on the CPU. `piecewise` needs less memory, and differs by rounding only."""
+    view = SampledGraph(model, data, device) if piecewise else WholeGraph(model, data, device)
+    nodes = torch.arange(data.num_nodes) if nodes is None else nodes
+    return view.infer(nodes.to(view.index_device), embed).cpu()

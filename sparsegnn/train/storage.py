@@ -1,15 +1,16 @@
-"""The saved run: `run.json` and `weights.safetensors`. Its format, in docs/training.md, is permanent."""
+"""The formats of a saved run and of a checkpoint. The run's, in docs/training.md, is permanent."""
 
 import hashlib
 import json
 import os
+import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -17,15 +18,19 @@ from sparsegnn import __version__
 from sparsegnn.data import Dataset, TableOptions
 from sparsegnn.data.dataset import check_encoding
 from sparsegnn.train import folder
-from sparsegnn.train.classifier import NodeClassifier
 from sparsegnn.train.features import Identities, Scaling
-from sparsegnn.train.predictions import parts_of
-from sparsegnn.train.recipes import Recipe, TrainError, is_out_of_memory
-from sparsegnn.train.results import Result
+from sparsegnn.train.job import State, Weights
+from sparsegnn.train.model import NodeClassifier
+from sparsegnn.train.recipes import Recipe, Settings, TrainError, is_out_of_memory
+from sparsegnn.train.reports import parts_of
+from sparsegnn.train.results import Result, Trial
+from sparsegnn.train.trainer import Epoch
 
 FORMAT, VERSION = "sparsegnn-run", 1
 HASHED_AT_ONCE = 2**22  # numbers
 _EDGES, _EDGE_WEIGHTS = "network.adjacency.indices", "network.adjacency.raw_weight"
+
+CHECKPOINT_VERSION = 2  # version 1 has no checksum, and no hash of the ids and class names
 
 
 @dataclass
@@ -70,7 +75,7 @@ def fingerprint(dataset: Dataset, sampled: bool = False) -> str:
     return digest.hexdigest()
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+def _write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     """Write a safetensors file, whole or not at all. A full disk raises `OSError`, as for any other file."""
     with folder.atomic(path) as draft:
         try:
@@ -79,7 +84,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
             raise OSError(str(error)) from error
 
 
-def write(result: Result, path: Path, data_fingerprint: str, trials: str) -> None:
+def write_run(result: Result, path: Path, data_fingerprint: str, trials: str) -> None:
     model, dataset = result.model, result.dataset
     tensors = {name: tensor.to("cpu").contiguous() for name, tensor in model.state_dict().items()}
     tensors["split"] = parts_of(result.split)
@@ -87,7 +92,7 @@ def write(result: Result, path: Path, data_fingerprint: str, trials: str) -> Non
     if from_structure or model.recipe.learn_edges:
         text = json.dumps([str(name) for name in dataset.node_ids.tolist()])
         tensors["node_ids"] = torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
-    write_tensors(path / folder.WEIGHTS, tensors)
+    _write_tensors(path / folder.WEIGHTS, tensors)
     description = {
         "format": FORMAT,
         "version": VERSION,
@@ -108,10 +113,10 @@ def write(result: Result, path: Path, data_fingerprint: str, trials: str) -> Non
             draft.write_text(text + "\n", encoding="utf-8")
 
 
-def read(path: Path) -> SavedRun:
+def read_run(path: Path) -> SavedRun:
     folder.require_run(path)
     try:
-        return _read(path)
+        return _read_run(path)
     except TrainError:
         raise
     except KeyError as error:
@@ -122,7 +127,7 @@ def read(path: Path) -> SavedRun:
         raise TrainError(f"the run in {path} is damaged: {type(error).__name__}: {error}") from error
 
 
-def _read(path: Path) -> SavedRun:
+def _read_run(path: Path) -> SavedRun:
     """Every key that is needed later is read here, where a missing one can be reported as damage."""
     description = json.loads(folder.locate(path, folder.DESCRIPTION).read_bytes())
     if description["format"] != FORMAT or description["version"] > VERSION:
@@ -160,3 +165,117 @@ def _read(path: Path) -> SavedRun:
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def starting_state(path: Path, dataset: Dataset, settings: Settings, overwrite: bool, resume: bool) -> State:
+    """What the job has already done in the folder `path`, if it is to `resume`."""
+    names = json.dumps([list(map(str, dataset.node_ids.tolist())), dataset.class_names])
+    request = settings.flat() | {
+        "data": fingerprint(dataset),
+        "names": hashlib.sha256(names.encode()).hexdigest(),
+    }
+    if resume and (path / folder.CHECKPOINT).exists():
+        return _read_checkpoint(path / folder.CHECKPOINT, request, dataset)
+    if resume and not overwrite and (path / folder.TRIALS).exists():
+        return _saved_state(path, request)
+    return State(request)
+
+
+def write_checkpoint(path: Path, state: State) -> None:
+    """Replace the checkpoint in the folder `path`."""
+    groups = [("kept", state.kept), ("best", state.best), ("current", state.current), *state.adam.items()]
+    tensors = {
+        f"{group}/{name}": tensor.detach().to("cpu", copy=True).contiguous()
+        for group, weights in groups
+        for name, tensor in weights.items()
+    }
+    header = trials_json(state)
+    with folder.writing(path):
+        metadata = {"sparsegnn": header, "sha256": _checksum(header, tensors)}
+        _write_tensors(path / folder.CHECKPOINT, tensors, metadata)
+
+
+def trials_json(state: State) -> str:
+    """What was asked for, and every trial's epochs: a checkpoint's header, and a saved run's `trials.json`."""
+    trials = [vars(trial) | {"recipe": asdict(trial.recipe)} for trial in state.trials]
+    return json.dumps({"version": CHECKPOINT_VERSION, "job": state.request, "trials": trials})
+
+
+def _parse_trials(header: dict[str, Any]) -> State:
+    state = State(dict(header["job"]))
+    for trial in header["trials"]:
+        history = [Epoch(*epoch) for epoch in trial["history"]]
+        state.trials.append(Trial(**trial | {"recipe": Recipe(**trial["recipe"]), "history": history}))
+    return state
+
+
+def _read_checkpoint(path: Path, request: dict[str, Any], dataset: Dataset) -> State:
+    def damaged(cause: object) -> TrainError:
+        return TrainError(f"{path} is damaged: {cause}; remove it to start again")
+
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata()
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        header = json.loads(metadata["sparsegnn"])
+        has_checksum = header["version"] != 1 or "sha256" in metadata
+        if header["version"] > CHECKPOINT_VERSION:
+            raise TrainError(f"{path} needs a newer sparsegnn")
+        if has_checksum and metadata["sha256"] != _checksum(metadata["sparsegnn"], tensors):
+            raise damaged("its checksum does not match its contents")
+        state = _parse_trials(header)
+        groups = {"kept": state.kept, "best": state.best, "current": state.current}
+        for key, tensor in tensors.items():
+            group, name = key.split("/")
+            weights = state.adam.setdefault(int(group), {}) if group.isdigit() else groups[group]
+            weights[name] = tensor
+    except TrainError:
+        raise
+    except (SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise damaged(error) from error
+    if not has_checksum:
+        state.request["names"] = request["names"]
+        if request["data"] != state.request.get("data") == fingerprint(dataset, sampled=True):
+            raise TrainError(
+                f"cannot resume from {path}: the release that wrote it hashed only a sample of these "
+                "features, so it cannot show that they are unchanged; finish with that release, or remove it"
+            )
+    if difference := _difference(state.request, request):
+        raise TrainError(f"cannot resume from {path}: {difference}")
+    if not has_checksum:
+        warnings.warn(
+            f"{path} is from a release that wrote no checksum, so damage may go unseen", stacklevel=2
+        )
+    return state
+
+
+def _saved_state(path: Path, request: dict[str, Any]) -> State:
+    """A restart may come after the job was saved. It then has nothing left to train or to write."""
+    try:
+        state = _parse_trials(json.loads((path / folder.TRIALS).read_bytes()))
+    except (ValueError, KeyError, TypeError):
+        state = State()
+    if state.request != request:
+        folder.require_vacant(path)
+    if not folder.holds_finished_run(path):  # Ctrl-C came before its first checkpoint
+        return State(request)
+    saved = read_run(path)
+    state.kept, state.finished = saved.tensors, True
+    return state
+
+
+def _difference(then: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """The first way in which two requests differ, in words."""
+    hashed = {"data": "the data has changed", "names": "the data's node ids or class names have changed"}
+    for name in sorted(then.keys() | now.keys()):
+        if then.get(name) != now.get(name):
+            return hashed.get(name, f"{name} was {then.get(name)}, and is now {now.get(name)}")
+    return None
+
+
+def _checksum(header: str, tensors: Weights) -> str:
+    digest = hashlib.sha256(header.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
