@@ -94,6 +94,16 @@ def test_from_tables_to_predictions_and_plots(run, tmp_path, monkeypatch):
         (["train", "--batch-size", "9", "--fanout", "10;10"], "as in 10,10"),
         (["predict", "."], "holds no saved run"),
         (["info", "--nodes", "nodes.csv"], "edge table"),
+        (["train", "--fanout", "5"], "--fanout needs --batch-size"),
+        (["train", "--batch-size", "0"], "--batch-size must be above 0"),
+        (["train", "--resume"], "--resume needs the --out folder"),
+        (["train", "--hidden", 10**10], "--batch-size 1024 --fanout 10,10"),
+        (["train", "cora", "--label", "a"], "--label is an option for tables"),
+        (["info", "edges.csv", "--source", "to"], "no column 'to' for --source;"),
+        (["info", "edges.csv", "--label", "team"], "give it with --nodes"),
+        (["info", "edges.csv", "--features", "nodes.csv"], "cannot read nodes.csv: --features takes"),
+        (["info", "edges.csv", "--weight", "overwrite=True"], "no column 'overwrite=True' for --weight"),
+        (["predict", "out=..."], "out=... holds no saved run; make one with sparsegnn train --out DIR"),
     ],
 )
 def test_an_error_is_one_line(run, tmp_path, monkeypatch, arguments, message):

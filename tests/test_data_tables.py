@@ -310,7 +310,7 @@ def test_the_encoding_carries_over_to_a_newer_graph(tables):
     assert labelled.data.y.tolist() == [1, -1]
     with pytest.raises(DataError, match="no column 'score' that the model was trained on"):
         tables(nodes=NODES.replace("score", "mark"), encoding=encoding)
-    with pytest.raises(DataError, match="--nodes"):
+    with pytest.raises(DataError, match="nodes="):
         tables(nodes=None, encoding=encoding)
 
 
@@ -364,7 +364,7 @@ def test_feature_files(tables, tmp_path):
         ({"edges": "from,to\n1,2\n2,3\n4,5\nfrom,to\n5,6\n"}, "row 5, .*repeats the header"),
         ({"edges": "u,v\n1,2\n#REF!,3\n"}, "row 3, .*spreadsheet's error"),
         ({"edges": "u,v\n1.23457E+17,2\n"}, "rounded by a spreadsheet"),
-        ({"edges": "a,b\nc,d\n", "nodes": None}, "--header or --no-header"),
+        ({"edges": "a,b\nc,d\n", "nodes": None}, "header=True or header=False"),
         ({"edges": "1\n2\n"}, "one column"),
         ({"edges": "1," * 10**5}, "100,000 columns"),
         ({"edges": ""}, "no rows"),
@@ -372,11 +372,14 @@ def test_feature_files(tables, tmp_path):
         ({"edges": EDGES.encode("cp1252")}, "not UTF-8"),
         ({"edges": b"PK\x03\x04" + bytes(40)}, "save a spreadsheet as CSV"),
         ({"edges": "1" * (9 << 20)}, "limit of 4 MiB"),
-        ({"source": "to", "target": "target"}, "no column 'to' for --source; it has source, target, weight"),
+        (
+            {"source": "to", "target": "target"},
+            "no column 'to' for source=...; it has source, target, weight",
+        ),
         ({"source": 1, "target": 1}, "both the column 'target'"),
-        ({"label": 9}, "no column 9 for --label"),
+        ({"label": 9}, "no column 9 for label="),
         ({"label": "id"}, "both id and label"),
-        ({"label": "label", "nodes": None}, "--nodes"),
+        ({"label": "label", "nodes": None}, "nodes="),
         ({"nodes": NODES + "Total,1004,,\n"}, "row 6, .*totals"),
         (
             {"nodes": NODES.replace("4,", "about 4,")},
@@ -386,17 +389,17 @@ def test_feature_files(tables, tmp_path):
         ({"nodes": 'id,n\n7,"1,001"\nZoë,2\n007,3\nd,4\n'}, "row 2, .*'1,001' can be read in two ways"),
         (
             {"nodes": "id,name\n1,7\n2,Zoë\n3,007\n4,d\n"},
-            "4 of the 4 .* column 'name' would match: give --id name",
+            "4 of the 4 .* column 'name' would match: give id='name'",
         ),
         ({"nodes": "id,label\n7,a\n"}, "3 of the 4 .* nor in any other"),
-        ({"edges": "0,1\n1,2\n", "nodes": "id,new_id\n1,0\n2,1\n3,2\n"}, "give --id new_id"),
+        ({"edges": "0,1\n1,2\n", "nodes": "id,new_id\n1,0\n2,1\n3,2\n"}, "give id='new_id'"),
         (dict(zip(("edges", "nodes"), column(price=np.arange(99) / 7), strict=True), label=1), "not classes"),
     ],
 )
 def test_errors_name_the_cause_in_one_line(tables, arguments, words):
     with pytest.raises(DataError, match=words) as caught:
         tables(**arguments)
-    assert "\n" not in str(caught.value)
+    assert "\n" not in str(caught.value) and "--" not in str(caught.value)
 
 
 def test_the_decimal_option_settles_an_ambiguous_number(tables):

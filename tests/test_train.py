@@ -102,7 +102,7 @@ def test_auto_keeps_to_the_models_that_take_negative_weights():
     assert {trial.recipe.model for trial in fit(data, "auto", epochs=2).trials} == {"sage", "mlp"}
     with pytest.raises(TrainError, match="from {} to {} weighs -2".format(*data.edge_index[:, 5])):
         fit(data, "gat")
-    with pytest.raises(TrainError, match="weighs 0, but --learn-edges"):
+    with pytest.raises(TrainError, match="weighs 0, but learn_edges=True"):
         fit(data.update({"edge_weight": data.edge_weight.relu()}), learn_edges=True)
 
 
@@ -206,12 +206,12 @@ def test_a_loss_that_diverges_is_an_error():
         ({"runs": 0}, "runs must be above 0"),
         ({"model": "gat", "hidden": 12}, "multiple of heads"),
         ({"model": "mlp", "learn_edges": True}, "does not use the edges"),
-        ({"fanout": [5]}, "needs --batch-size"),
+        ({"fanout": [5]}, "fanout needs batch_size"),
         ({"batch_size": 8, "fanout": [5], "layers": 2}, "each of the 2 layers"),
         ({"device": "gpu"}, "unknown device 'gpu'"),
         ({"device": "cuda:99"}, "cuda"),
-        ({"resume": True}, "needs the --out folder"),
-        ({"hidden": 10**10}, "needs at least .* GB.*--batch-size 1024 --fanout 10,10"),
+        ({"resume": True}, "resume=True needs the out folder"),
+        ({"hidden": 10**10}, r"needs at least .* GB.*batch_size=1024, fanout=\[10, 10\]"),
     ],
 )
 def test_a_bad_option_is_named(options, message):

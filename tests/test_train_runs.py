@@ -80,7 +80,7 @@ def test_an_earlier_run_is_replaced_only_when_asked(tmp_path):
     fit(communities(), epochs=2, learn_edges=True, out=tmp_path)
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     for options in {}, {"resume": True}:
-        with pytest.raises(TrainError, match="--overwrite"):
+        with pytest.raises(TrainError, match="overwrite=True"):
             fit(communities(), out=tmp_path, progress=lambda *_: pytest.fail("it trained"), **options)
     assert before == {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     fit(communities(), "sage", epochs=2, out=tmp_path, overwrite=True)
@@ -123,7 +123,7 @@ def test_resuming_gives_the_bits_of_an_unbroken_job(tmp_path, monkeypatch, optio
         with pytest.raises(Interrupted):
             fit(data, out=tmp_path, resume=True, progress=interrupt_at(calls), **options)
         assert len(predict(tmp_path, data)) == 150
-    with pytest.raises(TrainError, match="unfinished run; pass --resume"):
+    with pytest.raises(TrainError, match="unfinished run; pass resume=True"):
         fit(data, out=tmp_path, **options)
     with pytest.raises(TrainError, match="seed was 0, and is now 1"):
         fit(data, out=tmp_path, resume=True, seed=1, **options)

@@ -92,6 +92,6 @@ def test_a_bad_number_in_a_mapped_file_is_named(tmp_path, batch_size):
 
 def test_a_job_that_cannot_fit_says_so_first_and_runs_in_batches(monkeypatch):
     monkeypatch.setattr(devices, "free_bytes", lambda device: 10_000)
-    with pytest.raises(TrainError, match="--batch-size 1024 --fanout 10,10"):
+    with pytest.raises(TrainError, match=r"batch_size=1024, fanout=\[10, 10\]"):
         fit(communities(), progress=lambda *_: pytest.fail("it trained"))
     assert fit(communities(), batch_size=64, epochs=20).test > 0.8

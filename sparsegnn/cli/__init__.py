@@ -12,7 +12,7 @@ from sparsegnn import __version__
 from sparsegnn.cli.info import info
 from sparsegnn.cli.predict import predict
 from sparsegnn.cli.train import train
-from sparsegnn.train.recipes import is_out_of_memory
+from sparsegnn.data.errors import is_out_of_memory, one_line, wording_of
 
 app = typer.Typer(
     add_completion=False,
@@ -52,13 +52,13 @@ def main(arguments: list[str] | None = None) -> None:
         expected = isinstance(error, ValueError | OSError) or is_out_of_memory(error)
         if not expected or os.environ.get("SPARSEGNN_DEBUG"):
             raise
-        message = "out of memory" if is_out_of_memory(error) else str(error) or type(error).__name__
-        print("error:", *message.split(), file=sys.stderr)
+        message = "out of memory" if is_out_of_memory(error) else wording_of(error).command_line
+        print("error:", one_line(message), file=sys.stderr)
         sys.exit(1)
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print("warning:", *str(message).split(), file=sys.stderr)
+    print("warning:", one_line(str(message)), file=sys.stderr)
 
 
 def _flush_stdout() -> None:

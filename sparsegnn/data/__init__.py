@@ -1,11 +1,16 @@
 """Bundled graphs, file readers, splits and neighbour sampling."""
 
-from sparsegnn.data.dataset import Dataset, from_data
-from sparsegnn.data.limits import DataError
-from sparsegnn.data.loader import NeighborLoader
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sparsegnn.data.errors import DataError
 from sparsegnn.data.options import TableOptions
-from sparsegnn.data.sources import BUNDLED, load, read
-from sparsegnn.data.splits import Split
+
+if TYPE_CHECKING:
+    from sparsegnn.data.dataset import Dataset, from_data
+    from sparsegnn.data.loader import NeighborLoader
+    from sparsegnn.data.sources import BUNDLED, load, read
+    from sparsegnn.data.splits import Split
 
 __all__ = [
     "BUNDLED",
@@ -18,3 +23,24 @@ __all__ = [
     "load",
     "read",
 ]
+
+_HOMES = {
+    "BUNDLED": "sources",
+    "Dataset": "dataset",
+    "NeighborLoader": "loader",
+    "Split": "splits",
+    "from_data": "dataset",
+    "load": "sources",
+    "read": "sources",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Readers load on first use, so that the errors and options are there without torch."""
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -13,8 +13,9 @@ import scipy.io
 import scipy.sparse
 
 from sparsegnn.data.dataset import MASKS
+from sparsegnn.data.errors import DataError
 from sparsegnn.data.graph import RawGraph
-from sparsegnn.data.limits import DataError, check_dense_size, check_graph_size
+from sparsegnn.data.limits import check_dense_size, check_graph_size
 
 FEATURES = ("x", "node_features", "features", "attr_matrix")
 LABELS = ("y", "node_labels", "labels")

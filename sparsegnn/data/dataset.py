@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from sparsegnn.data.limits import MAX_CLASSES, DataError, check_dense_size, check_graph_size
+from sparsegnn.data.errors import DataError, Wording
+from sparsegnn.data.limits import MAX_CLASSES, check_dense_size, check_graph_size
 from sparsegnn.data.splits import Split, per_class_split, stratified_split
 
 ENCODING_VERSION = 1
@@ -55,7 +56,10 @@ class Dataset:
         """The masks of run number `run`: the data's own, in turn, or else drawn from `seed + run`."""
         y = self.data.y
         if not (y >= 0).any():
-            raise DataError(f"{self.name} has no labels; give a node table with --nodes TABLE --label COLUMN")
+            raise DataError(
+                f"{self.name} has no labels; give a node table with ",
+                Wording("nodes=..., label=...", "--nodes TABLE --label COLUMN"),
+            )
         if self.splits is None:
             draw = per_class_split if self.kind == "bundled" else stratified_split
             return draw(y, seed + run)

@@ -8,8 +8,9 @@ import numpy as np
 import scipy.sparse
 
 from sparsegnn.data.arrays import map_features
+from sparsegnn.data.errors import DataError, option
 from sparsegnn.data.graph import RawGraph
-from sparsegnn.data.limits import DataError, check_dense_size
+from sparsegnn.data.limits import check_dense_size
 
 
 def attach_matrix(raw: RawGraph, path: Path) -> None:
@@ -18,7 +19,9 @@ def attach_matrix(raw: RawGraph, path: Path) -> None:
     if raw.rows is None and raw.node_ids is not None:
         ids = raw.node_ids
         if ids.dtype.kind != "i" or ids.min() < 0 or ids.max() >= len(x):
-            raise DataError(f"without --nodes, the edges must name its rows, from 0 to {len(x) - 1}")
+            raise DataError(
+                "without ", option("nodes", ...), f", the edges must name its rows, from 0 to {len(x) - 1}"
+            )
         raw.source, raw.target, raw.node_ids = ids[raw.source], ids[raw.target], None
     if raw.rows is None:
         raw.nodes = max(raw.nodes, len(x))

@@ -9,7 +9,8 @@ import torch
 from torch_geometric.data import Data
 
 from sparsegnn.data.dataset import MASKS, Dataset, from_data
-from sparsegnn.data.limits import MAX_CLASSES, DataError, check_dense_size, check_graph_size
+from sparsegnn.data.errors import DataError
+from sparsegnn.data.limits import MAX_CLASSES, check_dense_size, check_graph_size
 
 
 @dataclass

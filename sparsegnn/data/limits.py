@@ -1,4 +1,4 @@
-"""The error for bad input, and the sizes past which input is refused before any work."""
+"""The sizes past which input is refused before any work, and the refusal of a damaged file."""
 
 import lzma
 import math
@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from sparsegnn.data.errors import DataError, wording_of
+
 MAX_NODES = 2**31 - 1  # the kernels index with int32
 MAX_EDGES = 2**31 - 1
 MAX_CLASSES = 10_000
@@ -16,13 +18,6 @@ MAX_DENSE_BYTES = 2**34
 # Declaring nodes costs a file nothing, so their number must be backed by content.
 FREE_NODES = 10_000_000
 NODES_PER_EDGE = 10
-
-
-class DataError(ValueError):
-    """Input that cannot be used. The message is one line that names the cause."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(" ".join(message.split()))
 
 
 # What NumPy, SciPy, Arrow, json and the decompressors raise on a damaged file.
@@ -40,7 +35,7 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except _DAMAGED as error:
-        raise DataError(f"cannot read {path}: {error}") from error
+        raise DataError(f"cannot read {path}: ", wording_of(error)) from error
 
 
 def check_graph_size(nodes: int, edges: int, described_nodes: int = 0) -> None:

@@ -10,8 +10,9 @@ import numpy as np
 import scipy.sparse
 
 from sparsegnn.data.arrays import checked_csr
+from sparsegnn.data.errors import DataError
 from sparsegnn.data.graph import RawGraph
-from sparsegnn.data.limits import DataError, check_dense_size, check_graph_size
+from sparsegnn.data.limits import check_dense_size, check_graph_size
 
 VALIDATION_NODES = 500
 

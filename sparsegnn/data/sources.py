@@ -10,9 +10,10 @@ from torch_geometric.data import Data
 
 from sparsegnn.data.arrays import read_matrix_market, read_npy_folder, read_npz
 from sparsegnn.data.dataset import MASKS, Dataset, check_encoding, from_data
+from sparsegnn.data.errors import DataError, option
 from sparsegnn.data.feature_files import attach_lists, attach_matrix
 from sparsegnn.data.graph import RawGraph, to_dataset
-from sparsegnn.data.limits import DataError, reading
+from sparsegnn.data.limits import reading
 from sparsegnn.data.options import TableOptions
 from sparsegnn.data.planetoid import read_planetoid
 from sparsegnn.data.tables import read_tables
@@ -68,7 +69,11 @@ def read(
             elif features.suffix.lower() == ".json":
                 attach_lists(raw, features, encoding)
             else:
-                raise DataError("--features takes a .npy or .json file; give a table with --nodes")
+                raise DataError(
+                    option("features"),
+                    " takes a .npy or .json file; give a table with ",
+                    option("nodes", ...),
+                )
     directed = options.directed or bool(encoding and encoding.get("directed"))
     with reading(path):
         dataset = to_dataset(raw, kind, name, directed and kind != "bundled", encoding)
@@ -133,6 +138,6 @@ def _read_arrays(kind: str, path: Path, options: TableOptions) -> RawGraph:
 
 
 def _refuse_options(options: TableOptions, allowed: tuple[str, ...], subject: str) -> None:
-    for option in dataclasses.fields(options):
-        if option.name not in allowed and getattr(options, option.name) != option.default:
-            raise DataError(f"--{option.name} is an option for tables, and does not apply to {subject}")
+    for field in dataclasses.fields(options):
+        if field.name not in allowed and getattr(options, field.name) != field.default:
+            raise DataError(option(field.name), f" is an option for tables, and does not apply to {subject}")

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsegnn.data.limits import DataError
+from sparsegnn.data.errors import DataError
 
 TRAIN, VAL, TEST = range(3)
 

@@ -14,10 +14,17 @@ import torch
 from torch_geometric.data import Data
 
 from sparsegnn.data import Dataset
+from sparsegnn.data.errors import Wording, is_out_of_memory, option, phrase
 from sparsegnn.train.features import is_sparse, sample_rows
-from sparsegnn.train.recipes import ATTENTION, STACKED, Recipe, TrainError, is_out_of_memory
+from sparsegnn.train.recipes import ATTENTION, STACKED, Recipe, TrainError
 
-SAMPLING_HINT = "train in mini-batches, as with --batch-size 1024 --fanout 10,10"
+SAMPLING_HINT = phrase(
+    "train in mini-batches, as with ",
+    option("batch_size", 1024),
+    Wording(", ", " "),
+    option("fanout", [10, 10]),
+)
+SMALLER_BATCHES_HINT = phrase("lower ", option("batch_size"), " or ", option("fanout"))
 PROC_SELF = Path("/proc/self")
 
 
@@ -31,7 +38,9 @@ def usable(name: str | torch.device) -> torch.device:
         return torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or accelerator.type != device.type:
-        raise TrainError(f"torch {torch.__version__} finds no {device.type} device here; use --device cpu")
+        raise TrainError(
+            f"torch {torch.__version__} finds no {device.type} device here; use ", option("device", "cpu")
+        )
     default = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index()))
     device = torch.device(device.type, default if device.index is None else device.index)
     if device.index >= (count := torch.accelerator.device_count()):
@@ -46,7 +55,7 @@ def on_host(dataset: Dataset) -> Dataset:
 
 
 @contextmanager
-def working_on(name: str | torch.device, memory_hint: str) -> Iterator[torch.device]:
+def working_on(name: str | torch.device, memory_hint: str | Wording) -> Iterator[torch.device]:
     """Make the device the current one, and afterwards leave it and torch's generators as they were.
 
     A failed allocation becomes a `TrainError` that ends in `memory_hint`.
@@ -61,7 +70,7 @@ def working_on(name: str | torch.device, memory_hint: str) -> Iterator[torch.dev
             if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error)):
                 raise
             in_ram = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
-            raise TrainError(f"{'cpu' if in_ram else device} ran out of memory; {memory_hint}") from error
+            raise TrainError(f"{'cpu' if in_ram else device} ran out of memory; ", memory_hint) from error
 
 
 class Sizes(NamedTuple):
@@ -154,7 +163,8 @@ def that_fit(recipes: list[Recipe], sizes: Sizes, device: torch.device) -> list[
     needed = min(full_batch_bytes(recipe, sizes) for recipe in recipes)
     raise TrainError(
         f"full-batch training needs at least {needed / 1e9:,.1f} GB, "
-        f"but {device} has {free / 1e9:,.1f} GB free; {SAMPLING_HINT}"
+        f"but {device} has {free / 1e9:,.1f} GB free; ",
+        SAMPLING_HINT,
     )
 
 

@@ -69,7 +69,7 @@ def fit(
         overrides={name: value for name, value in recipe.items() if value is not None},
     )
     path = None if out is None else Path(out).expanduser()
-    hint = "lower --batch-size or --fanout" if batch_size else devices.SAMPLING_HINT
+    hint = devices.SAMPLING_HINT if batch_size is None else devices.SMALLER_BATCHES_HINT
     with devices.working_on(device, hint) as device, ExitStack() as claim:
 
         def start() -> State:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import filelock
 
+from sparsegnn.data.errors import Wording, option, phrase
 from sparsegnn.train.recipes import TrainError
 
 DESCRIPTION = "run.json"
@@ -35,6 +36,7 @@ INCOMING = ".sparsegnn-incoming"
 DRAFT_PREFIX = ".partial-"
 _RANDOM = "[a-z0-9_]" * 8  # matches what `tempfile` adds to a prefix
 LOCK_WAIT_SECONDS = 1.0  # another command may hold the lock for a moment, only to see whether it is free
+_ANOTHER_OUT = phrase("choose another ", option("out", ...))
 
 
 def locate(folder: Path, name: str) -> Path:
@@ -55,37 +57,41 @@ def holds_finished_run(folder: Path) -> bool:
 def require_run(folder: Path) -> None:
     """Refuse a folder without a saved run."""
     if not locate(folder, DESCRIPTION).is_file():
-        unfinished = (folder / CHECKPOINT).exists()
-        hint = "finish it with train --resume" if unfinished else "make one with sparsegnn train --out DIR"
-        raise TrainError(f"{folder} holds no saved run; {hint}")
+        if (folder / CHECKPOINT).exists():
+            hint = phrase("finish it with ", Wording("fit(..., resume=True)", "train --resume"))
+        else:
+            hint = phrase("make one with ", Wording("fit(..., out=...)", "sparsegnn train --out DIR"))
+        raise TrainError(f"{folder} holds no saved run; ", hint)
 
 
 def require_vacant(folder: Path, names: Collection[str] = RESULTS) -> None:
     """Refuse a folder that has a file with one of `names`."""
     for name in names:
         if (folder / name).exists():
-            raise TrainError(f"{folder} already holds {name}; choose another --out, or pass --overwrite")
+            raise TrainError(
+                f"{folder} already holds {name}; ", _ANOTHER_OUT, ", or pass ", option("overwrite", True)
+            )
 
 
 def protect_inputs(output: Path, inputs: Collection[Path]) -> None:
     """Refuse to replace one of `inputs`, under any name or through any link."""
     for source in inputs:
         if output.exists() and source.exists() and output.samefile(source):
-            raise TrainError(f"writing {output} would replace the input {source}; choose another --out")
+            raise TrainError(f"writing {output} would replace the input {source}; ", _ANOTHER_OUT)
 
 
 def protect_runs(output: Path) -> None:
     """Refuse to replace a single file of a saved run, also through a link."""
     target = Path(os.path.realpath(output))
     if target.name in (*RESULTS, CHECKPOINT) and locate(target.parent, DESCRIPTION).exists():
-        raise TrainError(f"writing {output} would damage the run in {target.parent}; choose another --out")
+        raise TrainError(f"writing {output} would damage the run in {target.parent}; ", _ANOTHER_OUT)
 
 
 def check(folder: Path | None, overwrite: bool, resume: bool) -> None:
     """Refuse early, and changing no run, a job that `claimed` would refuse whatever its data."""
     if folder is None:
         if resume:
-            raise TrainError("--resume needs the --out folder of the job")
+            raise TrainError(option("resume", True), " needs the ", option("out"), " folder of the job")
         return
     with writing(folder):
         if (folder / LOCK).exists():
@@ -173,7 +179,7 @@ def _lock(folder: Path) -> filelock.BaseFileLock:
     try:
         lock.acquire(timeout=LOCK_WAIT_SECONDS)
     except filelock.Timeout:
-        raise TrainError(f"another job is using {folder}; wait for it, or choose another --out") from None
+        raise TrainError(f"another job is using {folder}; wait for it, or ", _ANOTHER_OUT) from None
     return lock
 
 
@@ -183,7 +189,11 @@ def _require_permission(folder: Path, overwrite: bool, resume: bool) -> None:
     if (folder / CHECKPOINT).exists():
         if not resume:
             raise TrainError(
-                f"{folder} holds an unfinished run; pass --resume to go on, or --overwrite to start again"
+                f"{folder} holds an unfinished run; pass ",
+                option("resume", True),
+                " to go on, or ",
+                option("overwrite", True),
+                " to start again",
             )
     elif not (resume and locate(folder, TRIALS).exists()):  # which will tell whether it is the same job
         require_vacant(folder)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from sparsegnn.data import Dataset, Split
+from sparsegnn.data.errors import option
 from sparsegnn.kernels import backend_for
 from sparsegnn.train import devices, ranks
 from sparsegnn.train.model import NodeClassifier
@@ -75,7 +76,9 @@ class Job:
             interrupted = True
         scored = self.state.scored()
         if not scored:
-            raise TrainError("the loss was not finite in the first epoch; check the features, or lower --lr")
+            raise TrainError(
+                "the loss was not finite in the first epoch; check the features, or lower ", option("lr")
+            )
         merit = attrgetter("merit")
         best = max(scored, key=merit)
         runs = [max(trials, key=merit) for _, trials in groupby(scored, attrgetter("run"))]
@@ -228,8 +231,10 @@ def _for_weights(recipes: list[Recipe], dataset: Dataset) -> list[Recipe]:
     if usable and not usable[0].learn_edges:
         return usable
     source, target = dataset.node_ids[dataset.data.edge_index[:, edge].tolist()]
-    reason = "--learn-edges needs weights above 0" if usable else "only sage takes negative weights"
-    raise TrainError(f"the edge from {source} to {target} weighs {weight[edge]:g}, but {reason}")
+    problem = f"the edge from {source} to {target} weighs {weight[edge]:g}, but "
+    if usable:
+        raise TrainError(problem, option("learn_edges", True), " needs weights above 0")
+    raise TrainError(problem, "only sage takes negative weights")
 
 
 def _copy(trainer: Trainer) -> Weights:

@@ -6,23 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
+from sparsegnn.data.errors import UserError, option
+
 AUTO_SECONDS = 240.0
 DEFAULT_FANOUT = 10
 
 
-class TrainError(ValueError):
-    """A job that cannot be done as asked. The message names the cause."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(" ".join(line.strip() for line in message.splitlines()))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an allocation failed. torch's CPU allocator raises a plain `RuntimeError`."""
-    signs = ("DefaultCPUAllocator", "bad_alloc", "out of memory", "Cannot allocate memory")
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    )
+class TrainError(UserError):
+    """A job that cannot be done as asked. The message is one line that names the cause."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,13 +44,18 @@ class Recipe:
             value = getattr(self, name)
             if value is not None and not low <= value < high:
                 limit = f" and below {high}" if high < math.inf else ""
-                raise TrainError(f"{name} must be at least {low}{limit}, not {value}")
+                raise TrainError(option(name), f" must be at least {low}{limit}, not {value}")
         if self.select not in ("loss", "score"):
             raise TrainError(f"select must be 'loss' or 'score', not {self.select!r}")
         if self.model in ATTENTION and self.hidden % self.heads:
-            raise TrainError(f"hidden ({self.hidden}) must be a multiple of heads ({self.heads})")
+            raise TrainError(
+                option("hidden"),
+                f" ({self.hidden}) must be a multiple of ",
+                option("heads"),
+                f" ({self.heads})",
+            )
         if self.residual and self.model not in STACKED:
-            raise TrainError(f"residual applies to {', '.join(STACKED)}, not to {self.model}")
+            raise TrainError(option("residual"), f" applies to {', '.join(STACKED)}, not to {self.model}")
         if self.learn_edges and self.model == "mlp":
             raise TrainError("mlp does not use the edges, so it cannot learn their weights")
 
@@ -161,19 +157,19 @@ class Settings:
     def __post_init__(self) -> None:
         for name in ("runs", "batch_size", "time_budget"):
             if (value := getattr(self, name)) is not None and not value > 0:
-                raise TrainError(f"{name} must be above 0, not {value}")
+                raise TrainError(option(name), f" must be above 0, not {value}")
         if not 0 <= self.seed < 2**32:
-            raise TrainError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
+            raise TrainError(option("seed"), f" must be from 0 to {2**32 - 1}, not {self.seed}")
         if self.fanout is not None:
             if self.batch_size is None:
-                raise TrainError("--fanout needs --batch-size")
+                raise TrainError(option("fanout"), " needs ", option("batch_size"))
             if not self.fanout or not all(count == -1 or 0 < count < 2**31 for count in self.fanout):
                 raise TrainError(
                     f"a fanout is a count per layer, or -1 for all neighbours, not {list(self.fanout)}"
                 )
             if self.overrides.get("layers") not in (None, len(self.fanout)):
                 raise TrainError(
-                    f"--fanout needs one count for each of the {self.overrides['layers']} layers"
+                    option("fanout"), f" needs one count for each of the {self.overrides['layers']} layers"
                 )
         self.recipes()
 

@@ -17,11 +17,12 @@ from torch import Tensor
 from sparsegnn import __version__
 from sparsegnn.data import Dataset, TableOptions
 from sparsegnn.data.dataset import check_encoding
+from sparsegnn.data.errors import Wording, is_out_of_memory, option, phrase
 from sparsegnn.train import folder
 from sparsegnn.train.features import Identities, Scaling
 from sparsegnn.train.job import State, Weights
 from sparsegnn.train.model import NodeClassifier
-from sparsegnn.train.recipes import Recipe, Settings, TrainError, is_out_of_memory
+from sparsegnn.train.recipes import Recipe, Settings, TrainError
 from sparsegnn.train.reports import parts_of
 from sparsegnn.train.results import Result, Trial
 from sparsegnn.train.trainer import Epoch
@@ -241,7 +242,7 @@ def _read_checkpoint(path: Path, request: dict[str, Any], dataset: Dataset) -> S
                 "features, so it cannot show that they are unchanged; finish with that release, or remove it"
             )
     if difference := _difference(state.request, request):
-        raise TrainError(f"cannot resume from {path}: {difference}")
+        raise TrainError(f"cannot resume from {path}: ", difference)
     if not has_checksum:
         warnings.warn(
             f"{path} is from a release that wrote no checksum, so damage may go unseen", stacklevel=2
@@ -264,12 +265,14 @@ def _saved_state(path: Path, request: dict[str, Any]) -> State:
     return state
 
 
-def _difference(then: dict[str, Any], now: dict[str, Any]) -> str | None:
+def _difference(then: dict[str, Any], now: dict[str, Any]) -> str | Wording | None:
     """The first way in which two requests differ, in words."""
     hashed = {"data": "the data has changed", "names": "the data's node ids or class names have changed"}
     for name in sorted(then.keys() | now.keys()):
         if then.get(name) != now.get(name):
-            return hashed.get(name, f"{name} was {then.get(name)}, and is now {now.get(name)}")
+            return hashed.get(
+                name, phrase(option(name), f" was {then.get(name)}, and is now {now.get(name)}")
+            )
     return None
 
 

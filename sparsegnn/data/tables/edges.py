@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparsegnn.data.limits import DataError
+from sparsegnn.data.errors import DataError, option, phrase
 from sparsegnn.data.options import TableOptions
 from sparsegnn.data.tables import ids, names
 from sparsegnn.data.tables.names import listed
@@ -29,9 +29,10 @@ def read_edges(table: Table, options: TableOptions, node_table: Table | None, no
     source, target = _end_columns(table, options)
     if table.layout.unsure and not _starts_with_an_edge(table, source, target, node_table):
         if node_table is None or len(table) == 1:
-            raise table.error(source, 0, "may be a column name or a node; give --header or --no-header")
+            either = phrase(option("header", True), " or ", option("header", False))
+            raise table.error(source, 0, phrase("may be a column name or a node; give ", either))
         table.use_first_row_as_header()
-    weight = None if options.weight is None else table.require(options.weight, "for --weight")
+    weight = None if options.weight is None else table.require_option("weight", options.weight)
     chosen = {"source": source, "target": target, "weight": weight}
     columns = {role: None if column is None else table.reference(column) for role, column in chosen.items()}
     notes.append(f"edges from column {table.names[source]!r} to column {table.names[target]!r}")
@@ -67,13 +68,12 @@ def refuse_totals(table: Table, columns: tuple[int, ...]) -> None:
 
 
 def _end_columns(table: Table, options: TableOptions) -> tuple[int, int]:
-    source, target = (
-        table.conventional(usual) if given is None else table.require(given, f"for {flag}")
-        for given, usual, flag in (
-            (options.source, names.SOURCE, "--source"),
-            (options.target, names.TARGET, "--target"),
-        )
-    )
+    source = table.conventional(names.SOURCE)
+    if options.source is not None:
+        source = table.require_option("source", options.source)
+    target = table.conventional(names.TARGET)
+    if options.target is not None:
+        target = table.require_option("target", options.target)
     free = [column for column in range(len(table.names)) if column not in (source, target)]
     # Ids of the edges themselves, and weights, are the last choice.
     free.sort(

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparsegnn.data.limits import DataError, check_dense_size
+from sparsegnn.data.errors import DataError, option, phrase
+from sparsegnn.data.limits import check_dense_size
 from sparsegnn.data.tables.ids import factorize, positions
 from sparsegnn.data.tables.names import listed, names_an_id
 from sparsegnn.data.tables.table import Table
@@ -114,9 +115,8 @@ def _categories(table: Table, column: int) -> tuple[np.ndarray, pa.Array]:
 
 def _checked(table: Table, column: int, values: np.ndarray, is_text: np.ndarray) -> np.ndarray:
     if (bad := is_text | (np.abs(values) > np.finfo(np.float32).max)).any():
-        raise table.error(
-            column, bad.argmax(), "is not a finite number; correct or empty it, or --ignore the column"
-        )
+        advice = phrase("correct or empty it, or leave the column out with ", option("ignore", ...))
+        raise table.error(column, bad.argmax(), phrase("is not a finite number; ", advice))
     return values
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparsegnn.data.errors import DataError, option
 from sparsegnn.data.graph import RawGraph
-from sparsegnn.data.limits import DataError
 from sparsegnn.data.options import TableOptions
 from sparsegnn.data.splits import TEST, TRAIN, VAL
 from sparsegnn.data.tables import ids, names
@@ -28,11 +28,19 @@ def read_tables(path: Path, options: TableOptions, saved: dict[str, Any] | None)
     label = defaults.pop("label", None)  # which a newer table may lack
     options = dataclasses.replace(options, **defaults)
     if options.decimal not in (None, ".", ","):
-        raise DataError(f"--decimal must be . or , but is {options.decimal!r}")
+        raise DataError(option("decimal"), f" must be . or , but is {options.decimal!r}")
     if options.nodes is None and (saved or {}).get("plan"):
-        raise DataError("the model was trained on a node table's columns; give one with --nodes")
+        raise DataError(
+            "the model was trained on a node table's columns; give one with ", option("nodes", ...)
+        )
     if options.nodes is None and (options.label is not None or options.ignore):
-        raise DataError("--label and --ignore name columns of the node table; give it with --nodes")
+        raise DataError(
+            option("label"),
+            " and ",
+            option("ignore"),
+            " name columns of the node table; give it with ",
+            option("nodes", ...),
+        )
 
     known = [options.source, options.target, options.weight, *names.SOURCE, *names.TARGET]
     edge_table, table = Table(path, options, known, None), None
@@ -75,7 +83,7 @@ def _match(table: Table, edges: Edges, options: TableOptions) -> tuple[int, pa.A
         seen = [pc.index(cells[1:], cells[0]).as_py() >= 0 for cells in table.columns if cells[0].as_py()]
         if not any(seen) and not pc.any(pc.is_in(edges.ids, pa.concat_arrays(first))).as_py():
             table.use_first_row_as_header()
-    column = table.conventional(names.ID) if options.id is None else table.require(options.id, "for --id")
+    column = table.conventional(names.ID) if options.id is None else table.require_option("id", options.id)
     if column is None:
         label = None if options.label is None else table.find(options.label)
         column = int(len(table.names) > 1 and label == 0)
@@ -120,13 +128,16 @@ def _check_id_column(table: Table, column: int, edges: Edges, lacking: pa.Array,
     )
     if fewest == 0 or (most and fewest <= len(edges.keys) / 2):
         raise DataError(
-            f"{problem}; column {table.names[best]!r} would match: give --id {table.reference(best)}"
+            f"{problem}; column {table.names[best]!r} would match: give ", option("id", table.reference(best))
         )
     if most:
         ends = " and ".join(repr(edges.columns[role]) for role in ("source", "target"))
         raise DataError(
-            f"{problem}, nor in any other; check that the edges' ends are the columns {ends} (--source, "
-            "--target), and give each unlabelled node a row with an empty label"
+            f"{problem}, nor in any other; check that the edges' ends are the columns {ends} (",
+            option("source", ...),
+            ", ",
+            option("target", ...),
+            "), and give each unlabelled node a row with an empty label",
         )
 
 
@@ -134,9 +145,10 @@ def _label_column(
     table: Table, options: TableOptions, id_column: int, remembered: str | None, saved: dict[str, Any] | None
 ) -> int | None:
     if options.label is not None:
-        if (column := table.require(options.label, "for --label")) == id_column:
+        if (column := table.require_option("label", options.label)) == id_column:
             raise DataError(
-                f"column {table.names[column]!r} of {table.path} cannot be both id and label; give --id"
+                f"column {table.names[column]!r} of {table.path} cannot be both id and label; give ",
+                option("id", ...),
             )
         return column
     if saved is not None:
@@ -161,7 +173,7 @@ def _describe_nodes(
     if label is not None:
         y, raw.class_names = read_labels(table, label, raw.notes)
         raw.y, raw.encoding["columns"]["label"] = np.pad(y, extra, constant_values=-1), table.reference(label)
-    if ignored := [table.require(column, "for --ignore") for column in options.ignore]:
+    if ignored := [table.require_option("ignore", column) for column in options.ignore]:
         raw.notes.append(f"left out, as asked: {listed([table.names[column] for column in ignored])}")
     used = {id_column, label, *ignored}
     split = table.conventional(names.SPLIT)

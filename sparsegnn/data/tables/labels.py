@@ -5,7 +5,7 @@ from unicodedata import normalize
 import numpy as np
 import pyarrow.compute as pc
 
-from sparsegnn.data.limits import DataError
+from sparsegnn.data.errors import DataError
 from sparsegnn.data.splits import TEST, TRAIN, VAL
 from sparsegnn.data.tables.ids import factorize, keys
 from sparsegnn.data.tables.numbers import NO_NUMBER, NO_VALUE, decimal_marks

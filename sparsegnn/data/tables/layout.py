@@ -7,7 +7,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sparsegnn.data.limits import MAX_COLUMNS, DataError
+from sparsegnn.data.errors import DataError
+from sparsegnn.data.limits import MAX_COLUMNS
 from sparsegnn.data.tables.names import plain
 from sparsegnn.data.tables.numbers import FAILED_FORMULA, NO_NUMBER, decimal_marks, proven_decimal
 

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from sparsegnn.data.limits import MAX_DENSE_BYTES, DataError, check_dense_size, reading
+from sparsegnn.data.errors import DataError, Wording, option, phrase
+from sparsegnn.data.limits import MAX_DENSE_BYTES, check_dense_size, reading
 from sparsegnn.data.options import TableOptions
 from sparsegnn.data.tables.layout import COMMENT, Layout, find_layout
 from sparsegnn.data.tables.names import listed, plain
@@ -61,10 +62,10 @@ class Table:
             index -= len(rows)
         return int(index) + 1  # in a Parquet file
 
-    def error(self, column: int, index: Any, problem: str, cell: str | None = None) -> DataError:
+    def error(self, column: int, index: Any, problem: str | Wording, cell: str | None = None) -> DataError:
         cell = str(self.columns[column][int(index)].as_py()) if cell is None else cell
         return DataError(
-            f"{self.path}, row {self.row(index)}, column {self.names[column]!r}: {cell[:60]!r} {problem}"
+            f"{self.path}, row {self.row(index)}, column {self.names[column]!r}: {cell[:60]!r} ", problem
         )
 
     def find(self, column: str | int) -> int | None:
@@ -81,10 +82,16 @@ class Table:
         position = int(column) if re.fullmatch(r"-?\d+", str(column)) else len(self.names)
         return position % len(self.names) if -len(self.names) <= position < len(self.names) else None
 
-    def require(self, column: str | int, purpose: str) -> int:
+    def require(self, column: str | int, purpose: str | Wording) -> int:
         if (position := self.find(column)) is None:
-            raise DataError(f"{self.path} has no column {column!r} {purpose}; it has {listed(self.names)}")
+            raise DataError(
+                f"{self.path} has no column {column!r} ", purpose, f"; it has {listed(self.names)}"
+            )
         return position
+
+    def require_option(self, name: str, column: str | int) -> int:
+        """The position of the `column` that the user gave for the option `name`."""
+        return self.require(column, phrase("for ", option(name, ...)))
 
     def reference(self, column: int) -> str:
         """What `find` takes to give `column` again."""
@@ -114,9 +121,8 @@ class Table:
             likely = "," if other_is_text.sum() < is_text.sum() else "."
         differs = (values != other) & ~np.isnan(values)
         if likely is None and differs.any() and is_text.mean() < 0.5:
-            raise self.error(
-                column, differs.argmax(), "can be read in two ways; give --decimal . or --decimal ,"
-            )
+            either = phrase(option("decimal", "."), " or ", option("decimal", ","))
+            raise self.error(column, differs.argmax(), phrase("can be read in two ways; give ", either))
         return (other, other_is_text) if likely == "," else (values, is_text)
 
     def _read_text(self, start: bytes, header: bool | None, known: set[str], hashtags: bool | None) -> None:

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from sparsegnn.data.limits import DataError
+from sparsegnn.data.errors import DataError
 from sparsegnn.data.tables.layout import BLANKS, COMMENT, Layout, uneven_row
 from sparsegnn.data.tables.names import listed
 
