@@ -7,15 +7,17 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import fields
 
 import matplotlib.image
 import pandas as pd
 import pytest
 import torch
+import typer
 from training_graphs import communities, contents, file_size_limit, write_tables
 
-from sparsegnn.cli import main
-from sparsegnn.data import Dataset
+from sparsegnn.cli import app, main
+from sparsegnn.data import Dataset, TableOptions
 from sparsegnn.train import Trainer
 
 
@@ -46,6 +48,12 @@ def test_json_is_alone_on_stdout(run):
     assert 0.5 < summary["test"] < 1 and 0 < summary["test_std"] < 0.1 and summary["epoch_ms"] > 0
     assert status == 0 and "test accuracy" in err
     assert json.loads(run("info", "cora", "--json")[1]).items() >= sizes.items()
+
+
+@pytest.mark.parametrize("command", ["train", "predict", "info"])
+def test_every_command_has_a_flag_for_every_table_option(command):
+    flags = {flag for option in typer.main.get_command(app).commands[command].params for flag in option.opts}
+    assert flags >= {f"--{field.name}" for field in fields(TableOptions)}
 
 
 def test_info(run, tmp_path):

@@ -222,7 +222,7 @@ def test_sources_that_are_not_graphs(tmp_path):
     ]:
         with pytest.raises(DataError, match=words):
             read(source)
-    with pytest.raises(DataError, match="^label is an option for tables"):
+    with pytest.raises(DataError, match=r"^label is an option for tables"):
         load("cora", label="topic")
 
 

@@ -8,33 +8,25 @@ from typing import Annotated, Any
 import typer
 
 from sparsegnn import __version__
-from sparsegnn.cli import options as o
+from sparsegnn.cli import options
 from sparsegnn.cli.printing import Printer
+from sparsegnn.data import TableOptions
 
 LISTED_CLASSES = 12
 
 
+@options.with_table_flags
 def info(
-    context: typer.Context,
-    data: Annotated[str | None, typer.Argument(help=o.DATA_HELP)] = None,
-    as_json: o.Json = False,
-    nodes: o.Nodes = None,
-    label: o.Label = None,
-    id: o.Id = None,
-    ignore: o.Ignore = None,
-    source: o.Source = None,
-    target: o.Target = None,
-    weight: o.Weight = None,
-    directed: o.Directed = False,
-    features: o.Features = None,
-    header: o.Header = None,
-    decimal: o.Decimal = None,
+    data: Annotated[str | None, typer.Argument(help=options.DATA_HELP)] = None,
+    as_json: options.Json = False,
+    *,
+    tables: TableOptions,
 ) -> None:
     """Show how a graph is read. With no DATA, show versions, the backend and threads."""
-    o.require_source(data)
-    if data is None and nodes is not None:
+    options.require_source(data)
+    if data is None and tables.nodes is not None:
         raise ValueError("name the edge table too: sparsegnn info EDGES --nodes TABLE")
-    facts, printer = _installation() if data is None else _graph(data, context.params), Printer(stderr=False)
+    facts, printer = _installation() if data is None else _graph(data, tables), Printer(stderr=False)
     if as_json:
         print(json.dumps(facts))
     elif data is None:
@@ -55,11 +47,11 @@ def info(
             printer.line("", f"and {len(counts) - LISTED_CLASSES:,} smaller ones")
 
 
-def _graph(data: str, given: dict[str, Any]) -> dict[str, Any]:
+def _graph(data: str, tables: TableOptions) -> dict[str, Any]:
     from sparsegnn.data import read
     from sparsegnn.data.summary import describe, profile
 
-    dataset = read(data, o.table_options(given))
+    dataset = read(data, tables)
     return describe(dataset) | profile(dataset)
 
 

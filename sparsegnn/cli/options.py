@@ -1,13 +1,14 @@
 """The options that several commands share."""
 
-from dataclasses import fields
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-if TYPE_CHECKING:
-    from sparsegnn.data import TableOptions
+from sparsegnn.data import TableOptions
 
 DATA_HELP = (
     "cora, citeseer, pubmed, an edge table, a .npz or .mtx file, or a folder of Planetoid or .npy files."
@@ -19,41 +20,52 @@ def option(panel: str | None, text: str, *names: str, metavar: str | None = None
     return typer.Option(*names, help=text, metavar=metavar or " ", rich_help_panel=panel, show_default=False)
 
 
-def _table(text: str, *names: str, metavar: str | None = "COL") -> Any:
-    return option(
-        "Your own files (COL is a name, or a position from 0; -1 is the last)", text, *names, metavar=metavar
-    )
+def _table_flag(kind: Any, text: str, *names: str, metavar: str | None = "COL") -> Any:
+    panel = "Your own files (COL is a name, or a position from 0; -1 is the last)"
+    return Annotated[kind, option(panel, text, *names, metavar=metavar)]
 
 
-Nodes = Annotated[str | None, _table("The node table: ids, labels and features.", metavar="TABLE")]
-Label = Annotated[str | None, _table("Its column of classes. An empty cell means unlabelled.", "--label")]
-Id = Annotated[str | None, _table("Its column of ids.", "--id")]
-Ignore = Annotated[list[str] | None, _table("A column of it that must not be a feature. Repeatable.")]
-Source = Annotated[str | None, _table("The edge table's column of sources.")]
-Target = Annotated[str | None, _table("Its column of targets.")]
-Weight = Annotated[str | None, _table("Its column of weights.")]
-Directed = Annotated[bool, _table("Keep edges one-way.", "--directed", metavar=None)]
-Features = Annotated[
-    str | None, _table("A .npy matrix, memory-mapped, or .json lists of indices.", metavar="FILE")
-]
-Header = Annotated[
-    bool | None,
-    _table("Whether tables have a header. Default: detected.", "--header/--no-header", metavar=None),
-]
-Decimal = Annotated[str | None, _table("The decimal mark, where it is ambiguous.", metavar="MARK")]
+# A flag for each field of `TableOptions`, in the order of the help.
+TABLE_FLAGS = {
+    "nodes": _table_flag(str | None, "The node table: ids, labels and features.", metavar="TABLE"),
+    "label": _table_flag(str | None, "Its column of classes. An empty cell means unlabelled.", "--label"),
+    "id": _table_flag(str | None, "Its column of ids.", "--id"),
+    "ignore": _table_flag(list[str] | None, "A column of it that must not be a feature. Repeatable."),
+    "source": _table_flag(str | None, "The edge table's column of sources."),
+    "target": _table_flag(str | None, "Its column of targets."),
+    "weight": _table_flag(str | None, "Its column of weights."),
+    "directed": _table_flag(bool, "Keep edges one-way.", "--directed", metavar=None),
+    "features": _table_flag(
+        str | None, "A .npy matrix, memory-mapped, or .json lists of indices.", metavar="FILE"
+    ),
+    "header": _table_flag(
+        bool | None, "Whether tables have a header. Default: detected.", "--header/--no-header", metavar=None
+    ),
+    "decimal": _table_flag(str | None, "The decimal mark, where it is ambiguous.", metavar="MARK"),
+}
 
 Device = Annotated[str, option(None, "cpu (the default), cuda, cuda:1 or mps.", metavar="D")]
 Json = Annotated[bool, option(None, "Print one JSON object on stdout, and nothing else there.", "--json")]
 Overwrite = Annotated[bool, option(None, "Replace what is already at --out.", "--overwrite")]
 
 
-def table_options(given: dict[str, Any]) -> "TableOptions":
-    """From a command's parameters, which are named after the fields."""
-    from sparsegnn.data import TableOptions
+def with_table_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the `TABLE_FLAGS` in place of the keyword `tables`, and pass them on as one `TableOptions`."""
+    parameters = list(inspect.signature(command).parameters.values())
+    place = [parameter.name for parameter in parameters].index("tables")
+    parameters[place : place + 1] = [
+        parameters[place].replace(name=name, annotation=flag, default=getattr(TableOptions, name))
+        for name, flag in TABLE_FLAGS.items()
+    ]
 
-    values = {field.name: given[field.name] for field in fields(TableOptions)}
-    values["ignore"] = tuple(values["ignore"] or ())
-    return TableOptions(**values)
+    @functools.wraps(command)
+    def with_flags(**given: Any) -> None:
+        tables = TableOptions(**{name: given.pop(name) for name in TABLE_FLAGS})
+        command(tables=tables, **given)
+
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_flags
 
 
 def require_source(data: str | None) -> None:

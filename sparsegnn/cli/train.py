@@ -8,9 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from sparsegnn.cli import options as o
+from sparsegnn.cli import options
 from sparsegnn.cli.options import option
 from sparsegnn.cli.printing import Printer, Progress, is_first_rank
+from sparsegnn.data import TableOptions
 from sparsegnn.train import RECIPES, Recipe, TrainError, folder
 from sparsegnn.train.recipes import AUTO_SECONDS, Settings
 
@@ -18,33 +19,25 @@ RECIPE, LARGE = "Recipe (each overrides the model's own)", "Large graphs"
 MODELS = f"auto, {', '.join(RECIPES)}. Default: auto for your own files, gcn for the citation graphs."
 
 
+@options.with_table_flags
 def train(
     context: typer.Context,
-    data: Annotated[str, typer.Argument(help=o.DATA_HELP)] = "cora",
+    data: Annotated[str, typer.Argument(help=options.DATA_HELP)] = "cora",
     model: Annotated[str | None, option(None, MODELS, metavar="M")] = None,
     runs: Annotated[int, option(None, "Repeat with N seeds, and give the mean and spread.", metavar="N")] = 1,
     seed: Annotated[int, option(None, "The first run's seed. Default: 0.", metavar="S")] = 0,
     time_budget: Annotated[
         float | None, option(None, f"Time per run. Default for auto: {AUTO_SECONDS:.0f}.", metavar="SECONDS")
     ] = None,
-    device: o.Device = "cpu",
+    device: options.Device = "cpu",
     out: Annotated[
         Path | None, option(None, "Save the model, predictions and plots here.", metavar="DIR")
     ] = None,
-    overwrite: o.Overwrite = False,
+    overwrite: options.Overwrite = False,
     resume: Annotated[bool, option(None, "Go on from the checkpoint in --out.", "--resume")] = False,
-    as_json: o.Json = False,
-    nodes: o.Nodes = None,
-    label: o.Label = None,
-    id: o.Id = None,
-    ignore: o.Ignore = None,
-    source: o.Source = None,
-    target: o.Target = None,
-    weight: o.Weight = None,
-    directed: o.Directed = False,
-    features: o.Features = None,
-    header: o.Header = None,
-    decimal: o.Decimal = None,
+    as_json: options.Json = False,
+    *,
+    tables: TableOptions,
     epochs: Annotated[int | None, option(RECIPE, "The most epochs to train.", metavar="N")] = None,
     patience: Annotated[
         int | None, option(RECIPE, "Stop after N epochs without gain; 0 never does.", metavar="N")
@@ -72,9 +65,8 @@ def train(
     ] = None,
 ) -> None:
     """Train a node classifier and print its test score."""
-    given = context.params
     recipe: dict[str, Any] = {
-        field.name: given.get(field.name) for field in fields(Recipe) if field.name != "model"
+        field.name: context.params.get(field.name) for field in fields(Recipe) if field.name != "model"
     }
     job: dict[str, Any] = {
         "runs": runs,
@@ -89,13 +81,13 @@ def train(
         os.environ.get("WORLD_SIZE", "1") == "1"
     ):  # among several ranks `fit` checks, so that they all hear of it
         folder.check(out, overwrite, resume)
-    o.require_source(data)
+    options.require_source(data)
 
     from sparsegnn.data import read
     from sparsegnn.data.summary import describe
     from sparsegnn.train import Interrupted, fit
 
-    printer, dataset = Printer(stderr=as_json), read(data, o.table_options(given))
+    printer, dataset = Printer(stderr=as_json), read(data, tables)
     printer.graph(describe(dataset))
     split = dataset.split(0, seed)
     printer.line("Split", split.description)
