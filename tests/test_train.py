@@ -148,7 +148,7 @@ def test_auto_picks_on_validation_and_finds_that_the_edges_are_noise():
     data.edge_index = torch.randint(150, (2, 2000))
     result = fit(data, "auto", epochs=25)
     assert len(result.trials) > 4
-    assert result.best.merit == max(trial.merit for trial in result.trials)
+    assert result.best.validation_key == max(trial.validation_key for trial in result.trials)
     assert result.test > 0.9 > fit(data, "gcn", epochs=25).test
 
 

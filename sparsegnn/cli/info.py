@@ -26,25 +26,34 @@ def info(
     options.require_source(data)
     if data is None and tables.nodes is not None:
         raise ValueError("name the edge table too: sparsegnn info EDGES --nodes TABLE")
-    facts, printer = _installation() if data is None else _graph(data, tables), Printer(stderr=False)
+    facts = _installation() if data is None else _graph(data, tables)
     if as_json:
         print(json.dumps(facts))
     elif data is None:
-        for name, value in facts.items():
-            printer.line(f"{name:<17}", ", ".join(value) or "none" if isinstance(value, list) else str(value))
+        _print_installation(facts)
     else:
-        printer.graph(facts)
-        printer.line(
-            "Degree",
-            "mean {mean_degree:,.1f}, largest {max_degree:,}; {isolated:,} nodes have no edge".format(
-                **facts
-            ),
-        )
-        counts = sorted(facts["class_counts"].items(), key=lambda item: -item[1])
-        for place, (name, count) in enumerate(counts[:LISTED_CLASSES]):
-            printer.line("" if place else "Classes", f"{count:>{len(f'{counts[0][1]:,}')},}  {name}")
-        if len(counts) > LISTED_CLASSES:
-            printer.line("", f"and {len(counts) - LISTED_CLASSES:,} smaller ones")
+        _print_graph(facts)
+
+
+def _print_installation(facts: dict[str, Any]) -> None:
+    printer = Printer(stderr=False)
+    for name, value in facts.items():
+        if isinstance(value, list):
+            value = ", ".join(value) or "none"
+        printer.line(f"{name:<17}", str(value))
+
+
+def _print_graph(facts: dict[str, Any]) -> None:
+    printer = Printer(stderr=False)
+    printer.graph(facts)
+    degrees = "mean {mean_degree:,.1f}, largest {max_degree:,}; {isolated:,} nodes have no edge"
+    printer.line("Degree", degrees.format(**facts))
+    counts = sorted(facts["class_counts"].items(), key=lambda item: -item[1])
+    width = max((len(f"{count:,}") for _, count in counts), default=0)
+    for place, (name, count) in enumerate(counts[:LISTED_CLASSES]):
+        printer.line("" if place else "Classes", f"{count:>{width},}  {name}")
+    if len(counts) > LISTED_CLASSES:
+        printer.line("", f"and {len(counts) - LISTED_CLASSES:,} smaller ones")
 
 
 def _graph(data: str, tables: TableOptions) -> dict[str, Any]:
@@ -68,4 +77,6 @@ def _installation() -> dict[str, Any]:
     facts |= {name: version(name) for name in ("torch_geometric", "numba", "numpy")}
     facts |= {"backend": backend_for(torch.device("cpu")).name, "threads": torch.get_num_threads()}
     facts["gpus"] = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
-    return facts | ({"gpu_backend": backend_for(torch.device("cuda")).name} if facts["gpus"] else {})
+    if facts["gpus"]:
+        facts["gpu_backend"] = backend_for(torch.device("cuda")).name
+    return facts

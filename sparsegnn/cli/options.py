@@ -16,7 +16,7 @@ DATA_HELP = (
 
 
 def option(panel: str | None, text: str, *names: str, metavar: str | None = None) -> Any:
-    """A switch has no `metavar`; the blank keeps the help from showing one."""
+    """A Typer option with the help `text`, listed in `panel`. A switch has no `metavar`, and shows none."""
     return typer.Option(*names, help=text, metavar=metavar or " ", rich_help_panel=panel, show_default=False)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -17,20 +18,24 @@ _STOPS = {"time": ", out of time", "diverged": ", then the loss diverged"}
 
 
 def is_first_rank() -> bool:
+    """Whether this process is rank 0 under torchrun, or alone. It reads the environment, and needs no torch."""
     return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
 
 
 class Printer:
+    """Prints lines of a dim title and a text, on stdout or on `stderr`. Ranks other than 0 print nothing."""
+
     def __init__(self, stderr: bool) -> None:
         self.console = Console(stderr=stderr, quiet=not is_first_rank(), soft_wrap=True, highlight=False)
 
     def line(self, title: str, text: str, style: str = "") -> None:
-        printable = "".join(
-            letter if letter.isprintable() else " " for letter in text
-        )  # it may come from a file
+        """Print `text` beside `title`, in a Rich `style`. Markup in the text is shown as it is."""
+        # The text may come from a file, and must not steer the terminal.
+        printable = "".join(letter if letter.isprintable() else " " for letter in text)
         self.console.print(Text.assemble((f"{title:<10}", "dim"), (printable, style)))
 
     def graph(self, sizes: dict[str, Any]) -> None:
+        """Print the sizes and notes that `data.summary.describe` gives."""
         features = f"{sizes['features']:,} features" if sizes["features"] else "no features"
         classes = f"{sizes['classes']:,} classes" if sizes["classes"] else "no labels"
         if 0 < sizes["labelled"] < sizes["nodes"]:
@@ -43,23 +48,27 @@ class Printer:
             self.line("", note)
 
     def result(self, result: "Result") -> None:
+        """Print the chosen recipe, the speed, the baseline and the test score."""
+
         def shown(score: float) -> str:
             return f"{score:.1%}" if result.metric == "accuracy" else f"{score:.3f}"
 
-        runs, names = len(result.runs), [trial.recipe.name for trial in result.runs]
+        runs = len(result.runs)
         if result.settings.model == "auto":
-            counts = [
-                name + f" ({names.count(name)} runs)" * (names.count(name) > 1)
-                for name in dict.fromkeys(names)
-            ]
+            chosen = Counter(trial.recipe.name for trial in result.runs)
+            counts = [f"{name} ({count} runs)" if count > 1 else name for name, count in chosen.items()]
             self.line("Chosen", f"{', '.join(counts)}, on validation")
-        each = f"{result.epoch_ms:,.1f} ms" if result.epoch_ms < 2000 else f"{result.epoch_ms / 1000:,.1f} s"
-        self.line("Speed", f"{each} per epoch, with the {result.backend} backend")
-        spread = f" ± {shown(result.test_std)} over {runs} runs" if runs > 1 else ""
+        duration = (
+            f"{result.epoch_ms:,.1f} ms" if result.epoch_ms < 2000 else f"{result.epoch_ms / 1000:,.1f} s"
+        )
+        self.line("Speed", f"{duration} per epoch, with the {result.backend} backend")
+        deviation = f" ± {shown(result.test_std)} over {runs} runs" if runs > 1 else ""
         metric = "accuracy" if result.metric == "accuracy" else "ROC AUC"
         self.line("Baseline", f"{shown(result.majority)} from always answering the commonest class")
         self.line(
-            "Result", f"test {metric} {shown(result.test)}{spread} (validation {shown(result.val)})", "bold"
+            "Result",
+            f"test {metric} {shown(result.test)}{deviation} (validation {shown(result.val)})",
+            "bold",
         )
 
 
@@ -67,7 +76,8 @@ class Progress:
     """A bar on a terminal, or else a line now and then, and one line for each trial that ends."""
 
     def __init__(self, runs: int) -> None:
-        self.printer, self.runs = Printer(stderr=True), runs
+        self.printer = Printer(stderr=True)
+        self.runs = runs
         console = self.printer.console
         self.live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
         self.interval = 0.1 if console.is_terminal else 10.0  # seconds; drawing costs more than a small epoch
@@ -88,7 +98,8 @@ class Progress:
     def __call__(self, trial: "Trial", epochs: float) -> None:
         if not trial.stop and time.monotonic() < self.due:
             return
-        self.due, name = time.monotonic() + self.interval, trial.recipe.name
+        self.due = time.monotonic() + self.interval
+        name = trial.recipe.name
         title = f"Run {trial.run + 1}/{self.runs}" if self.runs > 1 else "Training"
         if trial.stop:
             best = (
@@ -98,7 +109,8 @@ class Progress:
             )
             self.printer.line(title, f"{name}: {best} of {len(trial.history)}{_STOPS.get(trial.stop, '')}")
             return
-        status = f"epoch {epochs:.{0 if epochs == int(epochs) else 2}f}/{trial.recipe.epochs}"
+        decimals = 0 if epochs == int(epochs) else 2
+        status = f"epoch {epochs:.{decimals}f}/{trial.recipe.epochs}"
         if trial.history:
             status += f", loss {trial.history[-1].train_loss:.3f}, val {trial.history[-1].val_score:.3f}"
         if not self.live.is_started:

@@ -15,7 +15,8 @@ from sparsegnn.data import TableOptions
 from sparsegnn.train import RECIPES, Recipe, TrainError, folder
 from sparsegnn.train.recipes import AUTO_SECONDS, Settings
 
-RECIPE, LARGE = "Recipe (each overrides the model's own)", "Large graphs"
+RECIPE = "Recipe (each overrides the model's own)"
+LARGE = "Large graphs"
 MODELS = f"auto, {', '.join(RECIPES)}. Default: auto for your own files, gcn for the citation graphs."
 
 
@@ -77,9 +78,8 @@ def train(
     }
     Settings(model=model or "auto", overrides=recipe, **job)
     out = None if out is None else out.expanduser()
-    if (
-        os.environ.get("WORLD_SIZE", "1") == "1"
-    ):  # among several ranks `fit` checks, so that they all hear of it
+    # Among several ranks this is left to `fit`, which tells them all of a refusal.
+    if os.environ.get("WORLD_SIZE", "1") == "1":
         folder.check(out, overwrite, resume)
     options.require_source(data)
 
@@ -87,7 +87,8 @@ def train(
     from sparsegnn.data.summary import describe
     from sparsegnn.train import Interrupted, fit
 
-    printer, dataset = Printer(stderr=as_json), read(data, tables)
+    printer = Printer(stderr=as_json)
+    dataset = read(data, tables)
     printer.graph(describe(dataset))
     split = dataset.split(0, seed)
     printer.line("Split", split.description)
@@ -112,11 +113,10 @@ def train(
                 **recipe,
             )
     except Interrupted as stop:
-        result, saved = stop.result, stop.saved
-        printer.line(
-            "Stopped",
-            "by Ctrl-C; this is the best model so far" + ". Add --resume to go on" * (out is not None),
-        )
+        result = stop.result
+        saved = stop.saved
+        advice = "" if out is None else ". Add --resume to go on"
+        printer.line("Stopped", f"by Ctrl-C; this is the best model so far{advice}")
     printer.result(result)
     if out is None:
         printer.line("", "add --out DIR to save the model, its predictions and plots", "dim")

@@ -24,15 +24,18 @@ SCAN_BYTES = 1 << 24
 
 
 def read_npz(path: Path) -> RawGraph:
+    """The graph in the named arrays of an `.npz` file, or in a matrix from `scipy.sparse.save_npz`."""
     with zipfile.ZipFile(path) as archive:
         return _from_arrays(_Archive(archive))
 
 
 def read_npy_folder(folder: Path) -> RawGraph:
+    """The graph in a folder of `NAME.npy` files, with its features memory-mapped."""
     return _from_arrays(_Folder(folder))
 
 
 def read_matrix_market(path: Path) -> RawGraph:
+    """The graph of a Matrix Market file. Its declared size is checked before it is read."""
     rows, columns, entries, *_ = scipy.io.mminfo(path)
     check_graph_size(max(rows, columns), entries)
     if entries > path.stat().st_size * (1 if path.suffix.lower() == ".mtx" else DEFLATE_RATIO):
@@ -47,12 +50,14 @@ def map_features(path: Path) -> np.memmap:
         raise DataError(f"{path.name} must hold numbers of shape [N, F], got {x.dtype} {list(x.shape)}")
     order: Any = "C" if x.flags.c_contiguous else "F"
     with path.open("rb") as file:
-        file.seek(x.offset)
-        for start in range(0, x.size if x.dtype.kind == "f" else 0, step := SCAN_BYTES // x.itemsize):
-            finite = np.isfinite(np.fromfile(file, x.dtype, min(step, x.size - start)))
-            if not finite.all():
-                row = np.unravel_index(start + finite.argmin(), x.shape, order)[0]
-                raise DataError(f"row {row} of {path.name} holds a number that is not finite")
+        if x.dtype.kind == "f":
+            file.seek(x.offset)
+            step = SCAN_BYTES // x.itemsize
+            for start in range(0, x.size, step):
+                finite = np.isfinite(np.fromfile(file, x.dtype, min(step, x.size - start)))
+                if not finite.all():
+                    row = np.unravel_index(start + finite.argmin(), x.shape, order)[0]
+                    raise DataError(f"row {row} of {path.name} holds a number that is not finite")
         # Copy-on-write, because torch has no read-only tensors. Linux would refuse such a map when it
         # is larger than RAM, unless told to reserve nothing for it.
         if sys.platform == "linux":
@@ -63,7 +68,7 @@ def map_features(path: Path) -> np.memmap:
 
 
 def checked_csr(*arrays: np.ndarray, shape: Any) -> scipy.sparse.csr_array:
-    """SciPy's own constructor trusts the indices."""
+    """A CSR matrix from its data, indices and indptr, all checked: SciPy's own constructor trusts them."""
     matrix = scipy.sparse.csr_array(arrays, shape=tuple(map(int, shape)))
     matrix.check_format(full_check=True)
     return matrix
@@ -116,10 +121,10 @@ class _PickledError(DataError):
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
-    first = np.lib.format.read_magic(file) == (1, 0)
-    shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
-        file
-    )
+    if np.lib.format.read_magic(file) == (1, 0):
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    else:
+        shape, _, dtype = np.lib.format.read_array_header_2_0(file)
     return shape, dtype
 
 
@@ -197,21 +202,24 @@ def _sparse(arrays: Mapping[str, np.ndarray], name: str) -> Any:
         if prefix + "shape" not in arrays:
             continue
         layout = np.asarray(arrays.get("format", "csr")).astype(str).item()
-        shape, data = tuple(map(int, arrays[prefix + "shape"])), arrays[prefix + "data"]
+        shape = tuple(map(int, arrays[prefix + "shape"]))
+        data = arrays[prefix + "data"]
         if layout == "coo":
             ends = arrays["coords"] if "coords" in arrays else (arrays["row"], arrays["col"])
             return scipy.sparse.coo_array((data, tuple(ends)), shape=shape)
         if layout not in ("csr", "csc"):
             raise DataError(f"a {layout} matrix cannot be read; save it as CSR, CSC or COO")
         parts = data, arrays[prefix + "indices"], arrays[prefix + "indptr"]
-        return (
-            checked_csr(*parts, shape=shape) if layout == "csr" else checked_csr(*parts, shape=shape[::-1]).T
-        )
+        if layout == "csc":
+            return checked_csr(*parts, shape=shape[::-1]).T
+        return checked_csr(*parts, shape=shape)
     return None
 
 
 def _names(arrays: Mapping[str, np.ndarray], keys: tuple[str, ...], raw: RawGraph) -> np.ndarray | None:
-    for key in filter(arrays.__contains__, keys):
+    for key in keys:
+        if key not in arrays:
+            continue
         try:
             names = np.array(arrays[key])
             return np.char.decode(names, "utf-8") if names.dtype.kind == "S" else names

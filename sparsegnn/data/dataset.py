@@ -74,7 +74,8 @@ class Dataset:
 
     def check_width(self, encoding: dict[str, Any]) -> None:
         """Refuse features that a model trained under `encoding` cannot take."""
-        own, trained = self.encoding["features"], encoding["features"]
+        own = self.encoding["features"]
+        trained = encoding["features"]
         if own != trained:
             raise DataError(f"{self.name} has {own:,} features, but the model was trained on {trained:,}")
 
@@ -107,7 +108,8 @@ def from_data(data: Data, name: str = "graph", *, mapped: bool = False) -> Datas
     """
     if not isinstance(data, Data):
         raise DataError(f"expected a homogeneous torch_geometric Data, got {type(data).__name__}")
-    x, y = data.x, None if data.y is None else torch.as_tensor(data.y)
+    x = data.x
+    y = None if data.y is None else torch.as_tensor(data.y)
     mapped = mapped or isinstance(x, np.memmap)
     edge_index = _edge_index(data.edge_index)
     described = next((len(value) for value in (x, y) if value is not None and value.ndim), 0)
@@ -149,9 +151,8 @@ def _features(x: Any, nodes: int, mapped: bool) -> Tensor | None:
         raise DataError(f"the features must have shape [{nodes}, F], one row per node, got {list(x.shape)}")
     x = torch.as_tensor(x).detach()
     if not mapped:
-        check_dense_size(
-            "features", tuple(x.shape), 4 * (x.dtype != torch.float32 or x.layout != torch.strided)
-        )
+        if x.dtype != torch.float32 or x.layout != torch.strided:  # otherwise nothing is allocated
+            check_dense_size("features", tuple(x.shape))
         x = x.to_dense().float()
         _check_finite(x, "a feature of node")
     x = x[:, None] if x.ndim == 1 else x

@@ -22,7 +22,9 @@ def attach_matrix(raw: RawGraph, path: Path) -> None:
             raise DataError(
                 "without ", option("nodes", ...), f", the edges must name its rows, from 0 to {len(x) - 1}"
             )
-        raw.source, raw.target, raw.node_ids = ids[raw.source], ids[raw.target], None
+        raw.source = ids[raw.source]
+        raw.target = ids[raw.target]
+        raw.node_ids = None
     if raw.rows is None:
         raw.nodes = max(raw.nodes, len(x))
     elif raw.rows < raw.nodes:

@@ -49,7 +49,9 @@ def to_dataset(raw: RawGraph, kind: str, name: str, directed: bool, saved: dict[
     dataset = from_data(data, name)
     if saved is not None:
         dataset.check_width(saved)
-    dataset.kind, dataset.notes, dataset.class_names = kind, raw.notes, raw.class_names
+    dataset.kind = kind
+    dataset.notes = raw.notes
+    dataset.class_names = raw.class_names
     dataset.encoding |= raw.encoding | {"classes": raw.class_names, "directed": directed}
     if raw.node_ids is not None:
         dataset.node_ids = raw.node_ids
@@ -82,7 +84,8 @@ def _merged_edges(raw: RawGraph, directed: bool) -> tuple[torch.Tensor, torch.Te
             raw.notes.append(f"reverse edges added to make the graph undirected: {matrix.nnz - one_way:,}")
     weight = None if raw.weight is None else torch.from_numpy(matrix.data.real / matrix.data.imag)
     edge_index = np.empty((2, matrix.nnz), np.int64)
-    edge_index[0], degree = matrix.indices, np.diff(matrix.indptr)
+    edge_index[0] = matrix.indices
+    degree = np.diff(matrix.indptr)
     del matrix  # before the second row is touched, to keep the peak near the size of the result
     edge_index[1] = np.repeat(np.arange(raw.nodes, dtype=np.int32), degree)
     return torch.from_numpy(edge_index), weight
@@ -94,11 +97,14 @@ def _adjacency(raw: RawGraph) -> scipy.sparse.csr_array:
     A weight w is stored as w + 1j. Zero weights then survive SciPy's addition, and after adding the
     transpose the imaginary part counts the directions to average over.
     """
-    ends, raw.source, raw.target = (raw.target, raw.source), np.empty(0), np.empty(0)
+    ends = (raw.target, raw.source)
+    raw.source = raw.target = np.empty(0)
     for end in ends:
         if end.dtype.kind not in "iu":
             raise DataError(f"edges must be whole node numbers, got {end.dtype}")
-        for node in (end.min(), end.max()) if len(end) else ():
+        if not len(end):
+            continue
+        for node in (end.min(), end.max()):
             if not 0 <= node < raw.nodes:
                 raise DataError(f"an edge names node {node}, but the graph has {raw.nodes:,} nodes, from 0")
     rows, columns = (end.astype(np.int32, copy=False) for end in ends)

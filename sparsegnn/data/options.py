@@ -52,4 +52,5 @@ class TableOptions:
 
     @property
     def mapped_features(self) -> bool:
+        """Whether `features` is a `.npy` matrix, which is memory-mapped and replaces the other features."""
         return str(self.features).lower().endswith(".npy")

@@ -74,10 +74,14 @@ def read_planetoid(graph_file: Path) -> RawGraph:
     raw = RawGraph(nodes, *pairs[pairs[:, 0] != pairs[:, 1]].T)
     if loops := len(pairs) - len(raw.source):
         raw.notes.append(f"self-loops, left out as in the published benchmark: {loops:,}")
-    raw.x, raw.y = np.zeros((nodes, x.shape[1]), np.float32), np.full(nodes, -1)
-    raw.x[rows], raw.y[rows] = x.toarray(), np.where(one_hot.any(1), one_hot.argmax(1), -1)
-    raw.rows, raw.class_names = nodes, [str(label) for label in range(one_hot.shape[1])]
-    node, train = np.arange(nodes), len(_array(part(".y")))
+    raw.x = np.zeros((nodes, x.shape[1]), np.float32)
+    raw.y = np.full(nodes, -1)
+    raw.x[rows] = x.toarray()
+    raw.y[rows] = np.where(one_hot.any(1), one_hot.argmax(1), -1)
+    raw.rows = nodes
+    raw.class_names = [str(label) for label in range(one_hot.shape[1])]
+    node = np.arange(nodes)
+    train = len(_array(part(".y")))
     is_test = np.isin(node, test)
     raw.masks = [node < train, (node >= train) & (node < train + VALIDATION_NODES) & ~is_test, is_test]
     return raw

@@ -27,6 +27,15 @@ def load(source: str | PathLike[str] | Data = "cora", seed: int = 0, **options: 
     It has `edge_index`, `y` (-1 where unlabelled), `train_mask`, `val_mask` and `test_mask`, and `x` and
     `edge_weight` if the source has them. Bundled features are dense and not normalised. `seed` draws the
     split when the source has none. `options` are those of `TableOptions`.
+
+    >>> import sparsegnn
+    >>> data = sparsegnn.load("cora")
+    >>> data.x.shape, data.edge_index.shape  # [N, F] and [2, E]
+    (torch.Size([2708, 1433]), torch.Size([2, 10556]))
+    >>> int(data.train_mask.sum())
+    140
+
+    For tables, write `load("edges.csv", nodes="nodes.csv", label="topic")`.
     """
     dataset = read(source, TableOptions(**options))
     data = dataset.data
@@ -49,6 +58,11 @@ def read(
         options: Where the node table is, and which column is which.
         encoding: The `encoding` of an earlier `Dataset`. Features and classes are then encoded as they
             were, the columns and `directed` default to what they were, and labels may be missing.
+
+    >>> from sparsegnn.data import read
+    >>> dataset = read("citeseer")
+    >>> dataset.data.num_nodes, len(dataset.class_names), dataset.split().description
+    (3327, 6, 'the public split')
     """
     options = options or TableOptions()
     if encoding is not None:
@@ -58,7 +72,8 @@ def read(
         dataset = from_data(source)
         if encoding is not None:
             dataset.check_width(encoding)
-            dataset.class_names, dataset.encoding = list(encoding["classes"]), encoding
+            dataset.class_names = list(encoding["classes"])
+            dataset.encoding = encoding
         return dataset
     kind, path, name = _locate(source)
     raw = read_tables(path, options, encoding) if kind == "tables" else _read_arrays(kind, path, options)

@@ -40,7 +40,8 @@ def per_class_split(y: Tensor, seed: int) -> Split:
     nodes, rank = _shuffled_by_class(y, generator)
     parts = np.where(rank < 20, TRAIN, -1)
     rest = generator.permutation(np.flatnonzero(rank >= 20))
-    parts[rest[:500]], parts[rest[500:1500]] = VAL, TEST
+    parts[rest[:500]] = VAL
+    parts[rest[500:1500]] = TEST
     description = "20 per class, 500 and 1,000 nodes, drawn from the run's seed (not the public split)"
     return _as_split(y, nodes, parts, description)
 

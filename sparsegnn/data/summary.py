@@ -6,7 +6,7 @@ from sparsegnn.data.dataset import Dataset
 
 
 def describe(dataset: Dataset) -> dict[str, Any]:
-    """Its sizes. Edges are directed, as stored."""
+    """A dataset's name, sizes and notes. Edges are counted as stored, so an undirected one counts twice."""
     data = dataset.data
     return {
         "data": dataset.name,
@@ -20,7 +20,7 @@ def describe(dataset: Dataset) -> dict[str, Any]:
 
 
 def profile(dataset: Dataset) -> dict[str, Any]:
-    """Its in-degrees and the size of each class."""
+    """A dataset's in-degrees and the size of each class."""
     data = dataset.data
     outgoing, incoming = (ends.bincount(minlength=data.num_nodes) for ends in data.edge_index)
     counts = data.y[data.y >= 0].bincount(minlength=len(dataset.class_names))

@@ -25,11 +25,12 @@ SAMPLING_HINT = phrase(
     option("fanout", [10, 10]),
 )
 SMALLER_BATCHES_HINT = phrase("lower ", option("batch_size"), " or ", option("fanout"))
+_KEPT_FOR_ATTENTION = {"transformer": 3, "gatv2": 2, "gat": 1}  # further [N, hidden] tensors per layer
 PROC_SELF = Path("/proc/self")
 
 
-def usable(name: str | torch.device) -> torch.device:
-    """Under torchrun, "cuda" is the GPU of this process's local rank."""
+def resolve_device(name: str | torch.device) -> torch.device:
+    """The device called `name`, if torch finds it. Under torchrun, "cuda" is the GPU of the local rank."""
     try:
         device = torch.device(name)
     except RuntimeError:
@@ -49,7 +50,7 @@ def usable(name: str | torch.device) -> torch.device:
 
 
 def on_host(dataset: Dataset) -> Dataset:
-    """A `Data` may come from a GPU. Splits, sampling and reports work on the CPU."""
+    """`dataset` on the CPU, where splits, sampling and reports work. A `Data` may come from a GPU."""
     splits = None if dataset.splits is None else dataset.splits.cpu()
     return replace(dataset, data=copy.copy(dataset.data).cpu(), splits=splits)
 
@@ -60,7 +61,7 @@ def working_on(name: str | torch.device, memory_hint: str | Wording) -> Iterator
 
     A failed allocation becomes a `TrainError` that ends in `memory_hint`.
     """
-    device = usable(name)
+    device = resolve_device(name)
     forked = {"devices": []} if device.index is None else {"devices": [device], "device_type": device.type}
     current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     with current, torch.random.fork_rng(**forked):
@@ -74,6 +75,8 @@ def working_on(name: str | torch.device, memory_hint: str | Wording) -> Iterator
 
 
 class Sizes(NamedTuple):
+    """The sizes of a graph that decide what training on it costs."""
+
     nodes: int
     edges: int
     features: int  # the width of the first layer
@@ -83,9 +86,11 @@ class Sizes(NamedTuple):
 
     @staticmethod
     def of(data: Data, classes: int) -> "Sizes":
+        """The sizes of `data`. Its sparsity is judged from a sample of the rows."""
         if data.x is None:
             return Sizes(data.num_nodes, data.num_edges, data.num_nodes, 2, 0, classes)
-        sample, width = sample_rows(data.x), data.x.shape[1]
+        sample = sample_rows(data.x)
+        width = data.x.shape[1]
         stored = int(sample.count_nonzero()) / len(sample) if is_sparse(sample) else width
         return Sizes(data.num_nodes, data.num_edges, width, stored, width, classes)
 
@@ -93,25 +98,24 @@ class Sizes(NamedTuple):
 def full_batch_bytes(recipe: Recipe, sizes: Sizes) -> int:
     """Peak memory beyond the data itself. It errs low, so that no job that fits is refused."""
     narrow = recipe.model in ("sgc", "appnp")  # they propagate logits, and backward keeps none of the steps
-    kept_per_layer = (4 if recipe.residual else 2) + {"transformer": 3, "gatv2": 2, "gat": 1}.get(
-        recipe.model, 0
-    )
-    layers = 1 if narrow else recipe.layers - (not recipe.residual)
+    kept_per_layer = (4 if recipe.residual else 2) + _KEPT_FOR_ATTENTION.get(recipe.model, 0)
+    if narrow:
+        wide_layers = 1
+    elif recipe.residual:
+        wide_layers = recipe.layers
+    else:
+        wide_layers = recipe.layers - 1  # the last one gives the logits
     hidden = 0 if recipe.model == "sgc" else recipe.hidden
-    per_node = (
-        sizes.dense
-        + sizes.stored * bool(recipe.dropout)
-        + hidden * (kept_per_layer * layers + 1)
-        + 3 * sizes.classes
-    )
-    per_edge = 4 + 14 * recipe.learn_edges
-    parameters = (
-        5 * sizes.features * (hidden or sizes.classes)
-    )  # with gradients, Adam's state and the best copy
-    return int(4 * (sizes.nodes * per_node + sizes.edges * per_edge + parameters))
+    per_node = sizes.dense + hidden * (kept_per_layer * wide_layers + 1) + 3 * sizes.classes
+    input_after_dropout = sizes.stored if recipe.dropout else 0
+    per_edge = 18 if recipe.learn_edges else 4
+    # The first layer's weights, with their gradients, Adam's state and the best copy.
+    parameters = 5 * sizes.features * (hidden or sizes.classes)
+    return int(4 * (sizes.nodes * (per_node + input_after_dropout) + sizes.edges * per_edge + parameters))
 
 
 def free_bytes(device: torch.device) -> int:
+    """The memory that this process can still take on a CUDA device, or for any other device on the host."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -125,9 +129,11 @@ def _cgroup_headroom() -> Iterator[int]:
             stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
             # Only anonymous memory counts as used, because the kernel gives up cached files on demand.
             if (group / "memory.max").exists():  # cgroup v2
-                limit, used = (group / "memory.max").read_text().strip(), stat["anon"]
+                limit = (group / "memory.max").read_text().strip()
+                used = stat["anon"]
             else:
-                limit, used = (group / "memory.limit_in_bytes").read_text(), stat["total_rss"]
+                limit = (group / "memory.limit_in_bytes").read_text()
+                used = stat["total_rss"]
                 limit = min(limit, stat.get("hierarchical_memory_limit", limit), key=int)
             if limit != "max":
                 yield max(0, int(limit) - int(used))
@@ -144,7 +150,8 @@ def _memory_cgroups() -> Iterator[Path]:
     for mount in mounts:
         fields = mount.split()
         root, mount_point = fields[3:5]
-        file_system, options = fields[fields.index("-") + 1], fields[-1].split(",")
+        file_system = fields[fields.index("-") + 1]
+        options = fields[-1].split(",")
         if file_system == "cgroup2":
             path = Path(own.get("", "/"))
         elif file_system == "cgroup" and "memory" in options:
@@ -155,7 +162,7 @@ def _memory_cgroups() -> Iterator[Path]:
         yield from (Path(mount_point, level) for level in (below, *below.parents))
 
 
-def that_fit(recipes: list[Recipe], sizes: Sizes, device: torch.device) -> list[Recipe]:
+def recipes_that_fit(recipes: list[Recipe], sizes: Sizes, device: torch.device) -> list[Recipe]:
     """The recipes that can be trained full-batch. It is an error if none can."""
     free = free_bytes(device)
     if fitting := [recipe for recipe in recipes if full_batch_bytes(recipe, sizes) <= free]:
@@ -173,7 +180,9 @@ def epoch_seconds(
 ) -> float:
     """An epoch's time on a nominal two-core machine or GPU. It is a count of work: no clock goes into it."""
     width = max(sizes.classes, 16) if recipe.model in ("sgc", "appnp") else recipe.hidden
-    wide_layers = recipe.layers - (recipe.model in (*STACKED, "mlp") and not recipe.residual)
+    wide_layers = recipe.layers
+    if recipe.model in (*STACKED, "mlp") and not recipe.residual:
+        wide_layers -= 1  # the last one gives the logits
     per_node = sizes.stored * recipe.hidden * 1e-10 + wide_layers * width * (5e-9 + width * 8e-11)
     per_edge = recipe.hops * width * (6e-10 if recipe.model in ATTENTION else 1e-10)
     seconds = sizes.nodes * per_node + sizes.edges * per_edge

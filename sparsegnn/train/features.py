@@ -19,10 +19,11 @@ def sample_rows(x: Tensor) -> Tensor:
 
 
 def is_sparse(x: Tensor) -> bool:
+    """Whether x [N, F] is wide and empty enough to be faster as a sparse matrix."""
     return x.shape[1] >= SPARSE_WIDTH and int(x.count_nonzero()) < SPARSE_SHARE * x.numel()
 
 
-def compressed(x: Features) -> Features:
+def sparsify(x: Features) -> Features:
     """x as a sparse matrix, if most of it is zero."""
     if isinstance(x, SparseMatrix) or not is_sparse(x):
         return x
@@ -45,18 +46,23 @@ class Scaling(torch.nn.Module):
         self.register_buffer("by_row", torch.tensor(False))
 
     def fit(self, x: Tensor, normalize_rows: bool) -> "Scaling":
-        """Counts, such as bags of words, stay sparse. Other columns that leave [-1, 1] are standardised."""
+        """Choose the scaling from x [N, F], and return this module.
+
+        Counts, such as bags of words, stay sparse. Other columns that leave [-1, 1] are standardised.
+        """
         sample = sample_rows(x)
         low, high = sample.aminmax(dim=0)
         if is_sparse(sample) and low.min() >= 0:
             self.by_row.fill_(normalize_rows)
             self.scale.copy_(high.clamp(min=1))
         elif (wide := (low < -1) | (high > 1)).any():
-            spread, mean = torch.std_mean(sample[:, wide].double(), dim=0, correction=0)
-            self.shift[wide], self.scale[wide] = mean.float(), spread.where(spread > 0, 1).float()
+            std, mean = torch.std_mean(sample[:, wide].double(), dim=0, correction=0)
+            self.shift[wide] = mean.float()
+            self.scale[wide] = std.where(std > 0, 1).float()
         return self
 
     def forward(self, x: Tensor, in_place: bool = False) -> Tensor:
+        """The scaled x [N, F], in the module's dtype. With `in_place`, x itself may be overwritten."""
         x = x.to(self.shift, copy=not in_place)
         if not self.by_row:
             return x.sub_(self.shift).div_(self.scale)
@@ -73,13 +79,14 @@ class Identities(torch.nn.Module):
 
     def __init__(self, known_nodes: int) -> None:
         super().__init__()
-        self.known_nodes, self.width = known_nodes, DEGREE_BUCKETS + known_nodes
+        self.known_nodes = known_nodes
+        self.width = DEGREE_BUCKETS + known_nodes
 
     def forward(self, x: Tensor, in_place: bool = False) -> SparseMatrix:
-        """x is [N, 2], from `structure_columns`."""
-        row, which = (x >= 0).nonzero().unbind(1)
+        """The one-hot columns [N, width] for x [N, 2], which comes from `structure_columns`."""
+        row, slot = (x >= 0).nonzero().unbind(1)
         ones = torch.ones_like(row, dtype=torch.float32)
-        return SparseMatrix(Pattern(row, x[row, which], (len(x), self.width)), ones)
+        return SparseMatrix(Pattern(row, x[row, slot], (len(x), self.width)), ones)
 
 
 def structure_columns(edge_index: Tensor, places: Tensor) -> Tensor:

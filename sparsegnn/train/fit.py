@@ -57,6 +57,14 @@ def fit(
     Raises:
         TrainError, DataError: The job cannot be done as asked.
         Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that carries the best result so far.
+
+    >>> import sparsegnn
+    >>> data = sparsegnn.load("cora")
+    >>> result = sparsegnn.fit(data, "gcn", epochs=30, lr=0.05)
+    >>> result.test > 0.7  # accuracy on the test nodes
+    True
+    >>> result.model(data.x, data.edge_index).shape  # logits [N, classes]
+    torch.Size([2708, 7])
     """
     dataset = devices.on_host(data if isinstance(data, Dataset) else read(data))
     settings = Settings(
@@ -82,7 +90,7 @@ def fit(
         with ranks.joined(device):
             if ranks.rank() > 0:
                 path = progress = None
-            state = ranks.on_first(start)
+            state = ranks.run_on_rank_zero(start)
             save = None if path is None else partial(storage.write_checkpoint, path)
             result = Job(dataset, settings, device, state, save, progress).run()
         saved = path is not None and _save(result, state, path, device)

@@ -31,6 +31,8 @@ FEWEST_EPOCHS = 100  # that make another recipe worth starting
 
 @dataclass
 class State:
+    """All that a job has done so far, which is what a checkpoint holds."""
+
     request: dict[str, Any] = field(default_factory=dict)  # the settings, and hashes of the data
     trials: list[Trial] = field(default_factory=list)
     kept: Weights = field(default_factory=dict)  # of the best finished trial
@@ -40,6 +42,7 @@ class State:
     finished: bool = False  # and saved, by an earlier call
 
     def scored(self) -> list[Trial]:
+        """The trials that have ended with a test score."""
         return [trial for trial in self.trials if not math.isnan(trial.test)]
 
 
@@ -55,17 +58,23 @@ class Job:
         save: Callable[[State], None] | None,
         progress: Progress | None,
     ) -> None:
-        self.dataset, self.settings, self.device, self.state = dataset, settings, device, state
-        self.save, self.progress, self.due = save, progress, -float("inf")
+        self.dataset = dataset
+        self.settings = settings
+        self.device = device
+        self.state = state
+        self.save = save
+        self.progress = progress
+        self.next_checkpoint = -float("inf")
         self.logits: torch.Tensor | None = None  # of the kept weights, unless those came from a checkpoint
-        self.metric = _metric(dataset, [self._split(run) for run in range(settings.runs)])
+        self.metric = _choose_metric(dataset, [self._split(run) for run in range(settings.runs)])
         self.sizes = devices.Sizes.of(dataset.data, len(dataset.class_names))
-        recipes = _for_weights(settings.recipes(dataset.name), dataset)
-        self.recipes = ranks.on_first(
-            lambda: recipes if settings.batch_size else devices.that_fit(recipes, self.sizes, device)
+        recipes = _recipes_for_weights(settings.recipes(dataset.name), dataset)
+        self.recipes = ranks.run_on_rank_zero(
+            lambda: recipes if settings.batch_size else devices.recipes_that_fit(recipes, self.sizes, device)
         )
 
     def run(self) -> Result:
+        """Train the remaining trials. After Ctrl-C, the result is the best so far and is marked `interrupted`."""
         interrupted = False
         try:
             for trial in self._unfinished():
@@ -79,12 +88,13 @@ class Job:
             raise TrainError(
                 "the loss was not finite in the first epoch; check the features, or lower ", option("lr")
             )
-        merit = attrgetter("merit")
-        best = max(scored, key=merit)
-        runs = [max(trials, key=merit) for _, trials in groupby(scored, attrgetter("run"))]
-        data, split = self.dataset.data, self._split(best.run)
+        by_validation = attrgetter("validation_key")
+        best = max(scored, key=by_validation)
+        runs = [max(trials, key=by_validation) for _, trials in groupby(scored, attrgetter("run"))]
+        data = self.dataset.data
+        split = self._split(best.run)
         model = NodeClassifier.untrained(best.recipe, data, self.sizes.classes).to(self.device).eval()
-        _load(model, self.state.kept)
+        _load_weights(model, self.state.kept)
         if self.logits is None:
             self.logits = infer(model, data, self.device, piecewise=self.settings.batch_size is not None)
         return Result(
@@ -118,7 +128,8 @@ class Job:
 
     def _affordable_epochs(self, recipe: Recipe, run: int) -> int:
         """The budget is spent in estimated time, so a seed tries the same recipes on any machine."""
-        done, budget = [trial for trial in self.state.trials if trial.run == run], self.settings.seconds
+        done = [trial for trial in self.state.trials if trial.run == run]
+        budget = self.settings.seconds
         if not done or budget is None:
             return recipe.epochs
         train_nodes = int(self._split(run).train.sum())
@@ -137,27 +148,31 @@ class Job:
         return (self.settings.seconds or float("inf")) - spent / 1000
 
     def _train(self, trial: Trial) -> None:
-        state, trainer, recipe = self.state, self._trainer(trial), trial.recipe
+        state = self.state
+        trainer = self._trainer(trial)
+        recipe = trial.recipe
         if trial.history:
-            _load(trainer.model, state.current)
+            _load_weights(trainer.model, state.current)
             trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state.adam})
             trainer.epochs = len(trial.history)
-        left, progress = self._seconds_left(trial.run), self.progress or (lambda trial, epochs: None)
+        seconds_left = self._seconds_left(trial.run)
+        progress = self.progress or (lambda trial, epochs: None)
         try:
             while not trial.stop:
                 if trainer.epochs >= recipe.epochs:
                     trial.stop = "epochs"
                 elif recipe.patience and trainer.epochs - trial.best_epoch >= recipe.patience:
                     trial.stop = "patience"
-                elif left <= 0:
+                elif seconds_left <= 0:
                     trial.stop = "time"
                 else:
                     epoch = trainer.epoch(lambda share: progress(trial, trainer.epochs + share))
-                    left -= epoch.ms / 1000
+                    seconds_left -= epoch.ms / 1000
                     if trial.record(epoch):
-                        state.best, trial.best_epoch = _copy(trainer), trainer.epochs
+                        state.best = _copy_weights(trainer)
+                        trial.best_epoch = trainer.epochs
                     if not trial.stop:
-                        ranks.on_first(lambda: self._checkpoint(trainer))
+                        ranks.run_on_rank_zero(lambda: self._checkpoint(trainer))
                         progress(trial, trainer.epochs)
             self._finish(trial, trainer)
         except KeyboardInterrupt:
@@ -170,20 +185,23 @@ class Job:
     def _finish(self, trial: Trial, trainer: Trainer) -> None:
         if not trial.best_epoch:
             return
-        _load(trainer.model, self.state.best)
-        logits, test = trainer.logits(), trainer.test_nodes
+        _load_weights(trainer.model, self.state.best)
+        logits = trainer.logits()
+        test = trainer.test_nodes
         score = float(trainer.metric(logits[test], trainer.y[test]))
-        if all(trial.merit > other.merit for other in self.state.scored()):
-            self.state.kept, self.logits, trial.test = self.state.best, logits.cpu(), score
+        if all(trial.validation_key > other.validation_key for other in self.state.scored()):
+            self.logits = logits.cpu()
+            self.state.kept = self.state.best
         trial.test = score
 
     def _checkpoint(self, trainer: Trainer) -> None:
-        start, every_epoch = time.monotonic(), self.settings.batch_size or trainer.ranks > 1
-        if self.save is not None and (every_epoch or start >= self.due):
+        start = time.monotonic()
+        every_epoch = self.settings.batch_size or trainer.ranks > 1
+        if self.save is not None and (every_epoch or start >= self.next_checkpoint):
             self.state.current = dict(trainer.parameters)
             self.state.adam = trainer.optimizer.state_dict()["state"]
             self.save(self.state)
-            self.due = start + CHECKPOINT_SPACING * (time.monotonic() - start)
+            self.next_checkpoint = start + CHECKPOINT_SPACING * (time.monotonic() - start)
 
     def _split(self, run: int) -> Split:
         return self.dataset.split(run, self.settings.seed)
@@ -208,7 +226,7 @@ class Job:
         return float((y[split.test] == y[split.train].bincount().argmax()).double().mean())
 
 
-def _metric(dataset: Dataset, splits: list[Split]) -> str:
+def _choose_metric(dataset: Dataset, splits: list[Split]) -> str:
     """ROC AUC for two classes, if it is defined on every validation and test set."""
     y = dataset.data.y
     if len(y[y >= 0].unique()) < 2:
@@ -221,7 +239,7 @@ def _metric(dataset: Dataset, splits: list[Split]) -> str:
     return "roc_auc" if both else "accuracy"
 
 
-def _for_weights(recipes: list[Recipe], dataset: Dataset) -> list[Recipe]:
+def _recipes_for_weights(recipes: list[Recipe], dataset: Dataset) -> list[Recipe]:
     """Learned weights start above 0, and degrees and attention need at least 0. A mean takes any weight."""
     weight = dataset.data.edge_weight
     if weight is None or (weight > 0).all():
@@ -237,11 +255,11 @@ def _for_weights(recipes: list[Recipe], dataset: Dataset) -> list[Recipe]:
     raise TrainError(problem, "only sage takes negative weights")
 
 
-def _copy(trainer: Trainer) -> Weights:
+def _copy_weights(trainer: Trainer) -> Weights:
     return {name: parameter.detach().clone() for name, parameter in trainer.parameters.items()}
 
 
 @torch.no_grad()
-def _load(model: NodeClassifier, weights: Weights) -> None:
+def _load_weights(model: NodeClassifier, weights: Weights) -> None:
     for name, parameter in model.named_parameters():
         parameter.copy_(weights[name])

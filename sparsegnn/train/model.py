@@ -41,15 +41,19 @@ class Block(Module):
 
     def __init__(self, conv: Module, before: Module | None = None, after: Module | None = None) -> None:
         super().__init__()
-        self.before, self.conv, self.after = before, conv, after
+        self.before = before
+        self.conv = conv
+        self.after = after
 
     def forward(self, h: Features, initial: Tensor, hop: Hop) -> Tensor:
+        """The output [targets, F_out] for h [N, F_in]. `initial` [N, F] is the encoder's output."""
         out = self.convolve(h if self.before is None else self.before(h), initial, hop)
         if hop.targets is not None:
             out = out[: hop.targets]
         return out if self.after is None else self.after(out)
 
     def convolve(self, h: Features, initial: Tensor, hop: Hop) -> Tensor:
+        """The graph layer alone. One that is not bipartite gives a row for each of the N nodes."""
         if hop.targets is not None and self.conv.bipartite:
             return self.conv((h, _leading(h, hop.targets)), hop.graph)
         return self.conv(h, hop.graph)
@@ -59,6 +63,7 @@ class ResidualBlock(Block):
     """h + conv(before(h))."""
 
     def forward(self, h: Features, initial: Tensor, hop: Hop) -> Tensor:
+        """The output [targets, F] for h [N, F]."""
         return super().forward(h, initial, hop) + (h if hop.targets is None else _leading(h, hop.targets))  # type: ignore[operator]
 
 
@@ -68,6 +73,7 @@ class InitialBlock(Block):
     uses_initial = True
 
     def convolve(self, h: Features, initial: Tensor, hop: Hop) -> Tensor:
+        """The layer's output [N, F], from h and `initial`, both [N, F]."""
         return self.conv(h, initial, hop.graph)
 
 
@@ -76,19 +82,24 @@ class PageRankBlock(Block):
 
     def __init__(self, alpha: float, edge_dropout: float) -> None:
         super().__init__(nn.APPNP(K=1, alpha=0.0, dropout=edge_dropout))
-        self.alpha, self.uses_initial = alpha, alpha > 0
+        self.alpha = alpha
+        self.uses_initial = alpha > 0
 
     def convolve(self, h: Features, initial: Tensor, hop: Hop) -> Tensor:
+        """The step's output [N, classes], from h and `initial` of that shape."""
         out = self.conv(h, hop.graph)
         return torch.lerp(out, initial[: len(out)], self.alpha) if self.alpha else out
 
 
 class Bias(Module):
+    """Adds a learned vector to every row."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.bias = torch.nn.Parameter(torch.zeros(width))
 
     def forward(self, h: Tensor) -> Tensor:
+        """h [N, width] plus the bias."""
         return h + self.bias
 
 
@@ -106,17 +117,20 @@ class Network(Module):
         self.adjacency = None
 
     def forward(self, x: Features, hops: Sequence[Hop]) -> tuple[Tensor, Tensor]:
-        """The logits, and as embeddings the input of the last stage."""
+        """The logits [N, classes], and as embeddings the input of the last stage. `hops` has a graph per block."""
         h = embeddings = initial = x if self.encoder is None else self.encoder(x)
         for block, hop in zip(self.blocks, hops, strict=True):
-            embeddings, h = h, block(h, initial, hop)
+            embeddings = h
+            h = block(h, initial, hop)
         if self.head is not None:
-            embeddings, h = h, self.head(h)
+            embeddings = h
+            h = self.head(h)
         return h, embeddings if isinstance(embeddings, Tensor) else h  # type: ignore[return-value]
 
 
 def _stages(recipe: Recipe, features: int, classes: int) -> tuple[list[Module], list[Block], list[Module]]:
-    hidden, layers = recipe.hidden, range(recipe.layers)
+    hidden = recipe.hidden
+    layers = range(recipe.layers)
 
     def drop() -> Module:
         return nn.Dropout(recipe.dropout)
@@ -132,13 +146,15 @@ def _stages(recipe: Recipe, features: int, classes: int) -> tuple[list[Module], 
         steps: list[Block] = [PageRankBlock(0.0, recipe.edge_dropout) for _ in layers]
         return [drop(), nn.Linear(features, classes, bias=False)], steps, [Bias(classes)]
     if recipe.model in STACKED:
-        widths, blocks = [features, *[hidden] * layers[-1], classes], []
+        widths = [features, *[hidden] * layers[-1], classes]
+        blocks = []
         for layer in layers:
             last = layer == layers[-1]
             after = None if last else ELU() if recipe.model in ATTENTION else ReLU()
             blocks.append(Block(_conv(recipe, widths[layer], widths[layer + 1], last), drop(), after))
         return [], blocks, []
-    encoder, head = [drop(), nn.Linear(features, hidden), ReLU()], [drop(), nn.Linear(hidden, classes)]
+    encoder = [drop(), nn.Linear(features, hidden), ReLU()]
+    head = [drop(), nn.Linear(hidden, classes)]
     if recipe.model == "appnp":
         return encoder + head, [PageRankBlock(recipe.alpha, recipe.edge_dropout) for _ in layers], []
     if recipe.model == "agnn":
@@ -193,15 +209,20 @@ class NodeClassifier(torch.nn.Module):
         return model
 
     def in_units(self, edge_weight: Tensor | None) -> Tensor | None:
+        """`edge_weight` [E] as the layers take it: divided by `edge_unit`."""
         if edge_weight is None:
             return None
         return edge_weight.to(self.edge_unit.dtype) / self.edge_unit.to(edge_weight.device)
 
     def trainable(self, data: Data) -> TrainableAdjacency:
+        """New learnable weights for the edges of `data`, which start from its own."""
         return TrainableAdjacency(data.edge_index, data.num_nodes, self.in_units(data.edge_weight)).float()
 
     def raw_features(self, data: Data) -> Tensor:
-        """What `inputs` takes. Without features, `data.places` says where each node was in training."""
+        """What `inputs` takes: x [N, F], or for a model without features [N, 2] from `structure_columns`.
+
+        In that case `data.places` [N], if present, says where each node was in training.
+        """
         if isinstance(self.inputs, Scaling):
             return data.x
         return structure_columns(data.edge_index, data.get("places", torch.arange(data.num_nodes)))
@@ -215,7 +236,15 @@ class NodeClassifier(torch.nn.Module):
         return pattern if values is None else SparseMatrix(pattern, values)
 
     def forward(self, x: Tensor | None, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
-        """With x=None or learned edges, this takes the training graph only; `predict` takes newer ones."""
+        """The logits [N, classes] of every node.
+
+        A model without features, or with learned edges, takes its training graph only; `predict` takes newer ones.
+
+        Args:
+            x: [N, F] features as they were given to `fit`, or None if there were none.
+            edge_index: [2, E] sources above targets.
+            edge_weight: [E], in the units of training.
+        """
         if x is None:
             if not isinstance(self.inputs, Identities):
                 raise ValueError(f"this model needs x with {self.inputs.width} features")

@@ -27,20 +27,26 @@ _STYLE: dict[Any, Any] = {
     "figure.titlesize": "medium",
 }
 
-NEIGHBOURS, STEPS, EARLY_STEPS = 15, 300, 60
+TSNE_NEIGHBOURS = 15
+TSNE_STEPS = 300
+TSNE_EXAGGERATED_STEPS = 60
 
 
 def save(path: Path, draw: Callable[..., Figure], *arguments: Any) -> None:
+    """Write the figure `draw(*arguments)` to `path`, in the style of these plots."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(), atomic(path) as draft:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         draw(*arguments).savefig(draft, dpi=130)
 
 
 def curves(result: Result) -> Figure:
-    figure, metric = Figure((10, 4), layout="constrained"), TITLES[result.metric]
+    """The losses and the validation score by epoch, with a line at the epoch that was kept."""
+    figure = Figure((10, 4), layout="constrained")
+    metric = TITLES[result.metric]
     loss, score = figure.subplots(1, 2)
     train_loss, val_loss, val_score, _ = np.array(result.history).T
-    epochs, marker = np.arange(1, len(val_loss) + 1), "." if len(val_loss) < 30 else ""
+    epochs = np.arange(1, len(val_loss) + 1)
+    marker = "." if len(val_loss) < 30 else ""
     loss.plot(epochs, train_loss, marker=marker, label="training")
     loss.plot(epochs, val_loss, marker=marker, label="validation")
     score.plot(epochs, val_score, "C1", marker=marker, label="validation")
@@ -58,8 +64,10 @@ def curves(result: Result) -> Figure:
 
 
 def confusion(result: Result) -> Figure:
+    """True against predicted class, over the test nodes."""
     shown, names = _shown_classes(result)
-    test, size = result.split.test, len(names)
+    test = result.split.test
+    size = len(names)
     counts = np.zeros((size, size), int)
     np.add.at(
         counts,
@@ -81,7 +89,7 @@ def confusion(result: Result) -> Figure:
             ha="center",
             va="center",
             color=colour,
-            size=8 + (size < 11),
+            size=9 if size < 11 else 8,
         )
     axes.set_xticks(range(size), names)
     if max(map(len, names)) > 3:
@@ -93,10 +101,12 @@ def confusion(result: Result) -> Figure:
 
 
 def embedding(result: Result, nodes: Tensor, points: Tensor) -> Figure:
+    """A scatter plot of `nodes` [n] at `points` [n, 2], coloured by class."""
     shown, names = _shown_classes(result)
     palette = matplotlib.colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])
     labels = result.dataset.data.y[nodes].numpy()
-    known, (across, up) = labels >= 0, points.numpy().T
+    known = labels >= 0
+    across, up = points.numpy().T
     colours = palette[shown[np.where(known, labels, result.logits[nodes].argmax(1).numpy())]]
     figure = Figure((8.5, 6), layout="constrained")
     axes = figure.subplots()
@@ -118,7 +128,8 @@ def embedding(result: Result, nodes: Tensor, points: Tensor) -> Figure:
 
 def _shown_classes(result: Result) -> tuple[np.ndarray, list[str]]:
     """For each class its place among those shown, and their names."""
-    names, y = [_short(name) for name in result.dataset.class_names], result.dataset.data.y.numpy()
+    names = [_short(name) for name in result.dataset.class_names]
+    y = result.dataset.data.y.numpy()
     if len(names) <= MOST_CLASSES:
         return np.arange(len(names)), names
     common = np.argsort(-np.bincount(y[y >= 0], minlength=len(names)), kind="stable")[: MOST_CLASSES - 1]
@@ -142,21 +153,24 @@ def tsne(x: Tensor) -> Tensor:
     It is a small exact t-SNE (van der Maaten and Hinton, 2008), with equal affinity among nearest neighbours,
     that starts from the principal components.
     """
-    count, x = len(x), x - x.mean(0)
+    count = len(x)
+    x = x - x.mean(0)
     nearest = (
-        torch.cdist(x, x).fill_diagonal_(torch.inf).topk(min(NEIGHBOURS, count - 1), largest=False).indices
+        torch.cdist(x, x)
+        .fill_diagonal_(torch.inf)
+        .topk(min(TSNE_NEIGHBOURS, count - 1), largest=False)
+        .indices
     )
     affinity = x.new_zeros(count, count).scatter_(1, nearest, 1.0)
     affinity = (affinity + affinity.T) / (2 * nearest.numel())
-    left, spread, _ = torch.linalg.svd(torch.nn.functional.pad(x, (0, 1)), full_matrices=False)
-    points = left[:, :2] * spread[:2]
-    points, velocity = points * 0.01 / points.std().clamp(min=1e-12), x.new_zeros(count, 2)
-    for step in range(STEPS):
-        exaggeration, norms, ones = (
-            8 if step < EARLY_STEPS else 1,
-            points.square().sum(1, True),
-            x.new_ones(count, 1),
-        )
+    left, singular_values, _ = torch.linalg.svd(torch.nn.functional.pad(x, (0, 1)), full_matrices=False)
+    points = left[:, :2] * singular_values[:2]
+    points = points * 0.01 / points.std().clamp(min=1e-12)
+    velocity = x.new_zeros(count, 2)
+    for step in range(TSNE_STEPS):
+        exaggeration = 8 if step < TSNE_EXAGGERATED_STEPS else 1
+        norms = points.square().sum(1, True)
+        ones = x.new_ones(count, 1)
         # 1 / (1 + squared distance), as one product
         kernel = torch.cat([points, norms + 1, ones], 1) @ torch.cat([-2 * points, ones, norms], 1).T
         kernel.reciprocal_().fill_diagonal_(0)

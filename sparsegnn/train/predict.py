@@ -39,6 +39,17 @@ def predict(
     Returns:
         The columns id, prediction, confidence and label, and on the unchanged training graph also split.
         `attrs["notes"]` lists what a user should know about the graph.
+
+    >>> import tempfile
+    >>> from torch_geometric.datasets import KarateClub
+    >>> from sparsegnn.train import fit, predict
+    >>> data = KarateClub()[0]
+    >>> del data.train_mask  # so that `fit` draws a split
+    >>> with tempfile.TemporaryDirectory() as run:
+    ...     result = fit(data, epochs=5, out=run)
+    ...     table = predict(run, data)
+    >>> len(table), list(table.columns)
+    (34, ['id', 'prediction', 'confidence', 'label', 'split'])
     """
     run_folder = Path(run).expanduser()
     path = None if out is None else Path(out).expanduser()
@@ -61,8 +72,10 @@ def predict(
 def _label(
     saved: storage.SavedRun, dataset: Dataset, device: torch.device, expect_unchanged: bool
 ) -> pd.DataFrame:
-    model, unchanged = saved.model, saved.was_trained_on(dataset)
-    graph, notes = copy.copy(dataset.data), list(dataset.notes)
+    model = saved.model
+    unchanged = saved.was_trained_on(dataset)
+    graph = copy.copy(dataset.data)
+    notes = list(dataset.notes)
     if expect_unchanged and not unchanged:
         notes.append("the data has changed since training")
     expected = model.inputs.width if isinstance(model.inputs, Scaling) else 0
@@ -82,7 +95,7 @@ def _label(
         if new:
             notes.append(f"nodes that were not in the training graph: {new:,}")
     if saved.learned is not None:
-        model.network.adjacency = _carried_over(
+        model.network.adjacency = _with_learned_weights(
             *saved.learned, model.trainable(graph), graph.places, len(saved.parts)
         )
     sizes = devices.Sizes.of(graph, len(saved.classes))
@@ -100,12 +113,13 @@ def _dataset(
         if saved.source is None:
             raise TrainError("this run was trained on a graph in memory, so name the graph to label")
         given = {name: value for name, value in vars(options).items() if value != getattr(TableOptions, name)}
-        data, options = saved.source, replace(saved.options, **given)
+        data = saved.source
+        options = replace(saved.options, **given)
     return devices.on_host(read(data, options, saved.encoding))
 
 
 @torch.no_grad()
-def _carried_over(
+def _with_learned_weights(
     indices: Tensor, raw_weight: Tensor, adjacency: TrainableAdjacency, places: Tensor, old_nodes: int
 ) -> TrainableAdjacency:
     """`adjacency` with the learned weight on each edge that training saw. New edges keep the weight given."""

@@ -20,10 +20,12 @@ POLL_SECONDS = 0.005
 
 
 def rank() -> int:
+    """This process's number in the process group, or 0 if there is none."""
     return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
 def world_size() -> int:
+    """The number of processes in the group, or 1 if there is none."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
@@ -75,22 +77,22 @@ def _fresh_prefix(store: dist.Store, own_rank: int, size: int) -> str:
     return name
 
 
-def on_first(step: Callable[[], Value]) -> Value:
+def run_on_rank_zero(step: Callable[[], Value]) -> Value:
     """Run `step` on rank 0 alone. Every rank gets its result, or else an error, so that none is left waiting."""
     if rank() > 0:
-        outcome: Any = from_first(None)
+        outcome: Any = broadcast(None)
         if isinstance(outcome, TrainError):
             raise outcome
         return outcome
     try:
         value = step()
     except Exception as error:
-        from_first(error if isinstance(error, TrainError) else TrainError(f"rank 0 failed: {error!r}"))
+        broadcast(error if isinstance(error, TrainError) else TrainError(f"rank 0 failed: {error!r}"))
         raise
-    return from_first(value)
+    return broadcast(value)
 
 
-def from_first(value: Value) -> Value:
+def broadcast(value: Value) -> Value:
     """Rank 0's `value`, on every rank. Whatever decides the next step goes through here."""
     if world_size() == 1:
         return value
@@ -99,14 +101,14 @@ def from_first(value: Value) -> Value:
     return box[0]
 
 
-def total(value: torch.Tensor) -> torch.Tensor:
+def all_reduce_sum(value: torch.Tensor) -> torch.Tensor:
     """The sum over ranks, in place."""
     if world_size() > 1:
         dist.all_reduce(value)
     return value
 
 
-def averaging(network: torch.nn.Module) -> torch.nn.Module:
+def data_parallel(network: torch.nn.Module) -> torch.nn.Module:
     """`network`, with gradients averaged over the ranks."""
     if world_size() == 1:
         return network

@@ -18,7 +18,13 @@ class TrainError(UserError):
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Saved runs store these fields, so a new field's default must keep the old behaviour."""
+    """A model and how to train it. `RECIPES` holds the named ones, and `fit` overrides any field by keyword.
+
+    Saved runs store these fields, so a new field's default must keep the old behaviour.
+
+    >>> Recipe(model="sage", layers=3, hidden=64, residual=True).name
+    'residual sage 3x64'
+    """
 
     model: str
     hidden: int = 16  # over all heads
@@ -66,6 +72,7 @@ class Recipe:
 
     @property
     def name(self) -> str:
+        """The model with its depth and width, as in "gcn 2x16"."""
         return f"{'residual ' if self.residual else ''}{self.model} {self.layers}x{self.hidden}"
 
 
@@ -186,6 +193,7 @@ class Settings:
         return self.time_budget or (AUTO_SECONDS if self.model == "auto" else None)
 
     def recipes(self, dataset: str = "") -> list[Recipe]:
+        """The recipes to try, in order, with the overrides and any published changes for the graph `dataset`."""
         depth = {"layers": len(self.neighbours)} if self.neighbours else {}
         return candidates(self.model, dataset, **self.overrides | depth)
 

@@ -16,7 +16,8 @@ from sparsegnn.train.views import infer
 
 PARTS = ("train", "val", "test")
 # What a spreadsheet would run. A plain signed number is no formula.
-_FORMULA, _NUMBER = r"\s*[=+\-@]|[\t\r]", r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
+_FORMULA = r"\s*[=+\-@]|[\t\r]"
+_NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
 
 MAPPED_NODES = 1200  # t-SNE takes time in the square of this
 
@@ -60,7 +61,8 @@ def write_table(table: pd.DataFrame, path: Path | None) -> None:
 
 def _write_text(table: pd.DataFrame, file: Path | TextIO, separator: str) -> None:
     """A cell that a spreadsheet would take for a formula gets an apostrophe in front."""
-    table, quoting = table.copy(deep=False), csv.QUOTE_MINIMAL
+    table = table.copy(deep=False)
+    quoting = csv.QUOTE_MINIMAL
     for name in table.select_dtypes(exclude="number"):
         cells = table[name].astype("string")
         risky = cells.str.match(_FORMULA, na=False) & ~cells.str.fullmatch(_NUMBER, na=False)
@@ -71,9 +73,11 @@ def _write_text(table: pd.DataFrame, file: Path | TextIO, separator: str) -> Non
 
 
 def write_reports(result: Result, path: Path, device: torch.device) -> None:
+    """Write the predictions, the history, any learned edges and the plots into the folder `path`."""
     from sparsegnn.train import plots  # matplotlib takes a second to import
 
-    dataset, data = result.dataset, result.dataset.data
+    dataset = result.dataset
+    data = result.dataset.data
     table = prediction_table(dataset, result.logits, dataset.class_names, parts_of(result.split))
     write_table(table, path / folder.PREDICTIONS)
     history = pd.DataFrame(result.history, index=pd.RangeIndex(1, len(result.history) + 1, name="epoch"))

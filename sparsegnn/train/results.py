@@ -26,10 +26,11 @@ class Trial:
 
     @property
     def val(self) -> float:
+        """The validation score of the best epoch, from 0 to 1."""
         return self.history[self.best_epoch - 1].val_score
 
     @property
-    def merit(self) -> tuple[float, float]:
+    def validation_key(self) -> tuple[float, float]:
         """What trials are compared by: validation figures only."""
         return self.val, -self.history[self.best_epoch - 1].val_loss
 
@@ -80,22 +81,27 @@ class Result:
 
     @property
     def test(self) -> float:
+        """The mean test score over the runs, from 0 to 1."""
         return statistics.fmean(self.scores)
 
     @property
     def test_std(self) -> float:
+        """The sample standard deviation of `scores`, or 0 for a single run."""
         return statistics.stdev(self.scores) if len(self.runs) > 1 else 0.0
 
     @property
     def val(self) -> float:
+        """The mean validation score over the runs, from 0 to 1."""
         return statistics.fmean(trial.val for trial in self.runs)
 
     @property
     def history(self) -> list[Epoch]:
+        """The losses, validation score and time of each epoch of the trial that made `model`."""
         return self.best.history
 
     @property
     def epoch_ms(self) -> float:
+        """The median time of an epoch over `runs`, in milliseconds, evaluation included."""
         return statistics.median(epoch.ms for trial in self.runs for epoch in trial.history)
 
     def summary(self) -> dict[str, Any]:

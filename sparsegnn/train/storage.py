@@ -27,9 +27,11 @@ from sparsegnn.train.reports import parts_of
 from sparsegnn.train.results import Result, Trial
 from sparsegnn.train.trainer import Epoch
 
-FORMAT, VERSION = "sparsegnn-run", 1
+FORMAT = "sparsegnn-run"
+VERSION = 1
 HASHED_AT_ONCE = 2**22  # numbers
-_EDGES, _EDGE_WEIGHTS = "network.adjacency.indices", "network.adjacency.raw_weight"
+_EDGES = "network.adjacency.indices"
+_EDGE_WEIGHTS = "network.adjacency.raw_weight"
 
 CHECKPOINT_VERSION = 2  # version 1 has no checksum, and no hash of the ids and class names
 
@@ -60,7 +62,8 @@ def fingerprint(dataset: Dataset, sampled: bool = False) -> str:
 
     With `sampled` it skips rows of features past 2**26 numbers, as the hash in runs of release 0.1.0 does.
     """
-    data, digest = dataset.data, hashlib.sha256()
+    data = dataset.data
+    digest = hashlib.sha256()
 
     def add(tensor: Tensor | None) -> None:
         if tensor is not None:
@@ -86,7 +89,9 @@ def _write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, s
 
 
 def write_run(result: Result, path: Path, data_fingerprint: str, trials: str) -> None:
-    model, dataset = result.model, result.dataset
+    """Write the weights, `run.json` and the text `trials` into the folder `path`."""
+    model = result.model
+    dataset = result.dataset
     tensors = {name: tensor.to("cpu").contiguous() for name, tensor in model.state_dict().items()}
     tensors["split"] = parts_of(result.split)
     from_structure = isinstance(model.inputs, Identities)
@@ -115,6 +120,7 @@ def write_run(result: Result, path: Path, data_fingerprint: str, trials: str) ->
 
 
 def read_run(path: Path) -> SavedRun:
+    """The run in the folder `path`, checked against its hash. Nothing in its files is run as code."""
     folder.require_run(path)
     try:
         return _read_run(path)
@@ -137,7 +143,8 @@ def _read_run(path: Path) -> SavedRun:
     if _sha256(weights) != description["weights_sha256"]:
         raise TrainError(f"{weights} is not the file that {folder.DESCRIPTION} describes")
     tensors = load_file(weights)
-    parts, ids = tensors.pop("split"), tensors.pop("node_ids", None)
+    parts = tensors.pop("split")
+    ids = tensors.pop("node_ids", None)
     inputs = (
         Identities(len(parts))
         if description["inputs"] == "structure"
@@ -261,7 +268,8 @@ def _saved_state(path: Path, request: dict[str, Any]) -> State:
     if not folder.holds_finished_run(path):  # Ctrl-C came before its first checkpoint
         return State(request)
     saved = read_run(path)
-    state.kept, state.finished = saved.tensors, True
+    state.kept = saved.tensors
+    state.finished = True
     return state
 
 

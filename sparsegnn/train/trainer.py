@@ -20,11 +20,15 @@ WARM_UP_CALLS = 3
 
 
 def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
+    """The share of the rows of logits [N, classes] that are largest at `labels` [N], as a 0-d tensor.
+
+    Neither this nor `roc_auc` synchronises with the device, so both can be captured in a CUDA graph.
+    """
     return (logits.argmax(1) == labels).float().mean()
 
 
 def roc_auc(logits: Tensor, labels: Tensor) -> Tensor:
-    """The chance that a node of class 1 outranks one of class 0, with ties counting half."""
+    """The chance that a node of class 1 outranks one of class 0 in logits [N, 2], with ties counting half."""
     margin = logits[:, 1] - logits[:, 0]
     positive = labels == 1
     negatives = margin.masked_fill(positive, torch.inf).sort().values
@@ -37,8 +41,9 @@ TITLES = {"accuracy": "accuracy", "roc_auc": "ROC AUC"}
 
 
 class Captured:
-    """Repeats a `step` that does not synchronise once warm, and reads only tensors that stay in place.
+    """Replays a `step` as a CUDA graph: small graphs are bound by kernel launches, and a replay is one launch.
 
+    The step must not synchronise once warm, and may read only tensors that stay in place.
     The first calls are real steps that also compile kernels, sort patterns and create the optimiser's state.
     Each replay draws from the device's generator as it then stands, so dropout is fresh.
     """
@@ -71,6 +76,8 @@ class Captured:
 
 
 class Epoch(NamedTuple):
+    """The figures of one epoch: mean cross-entropy losses, and accuracy or ROC AUC from 0 to 1."""
+
     train_loss: float
     val_loss: float
     val_score: float
@@ -88,6 +95,13 @@ class Trainer:
     """A new model for `data`, its optimiser, and `epoch()` to advance them.
 
     Randomness follows from `seed`, the epoch's number and the rank, so resuming needs no generator state.
+
+    Args:
+        data: The `data` of a `Dataset`, and `split` its masks.
+        classes: Default: the largest label plus one.
+        metric: "accuracy", or "roc_auc" for two classes.
+        batch_size: Seed nodes per step, over all ranks. Default: the whole graph at once.
+        fanout: With `batch_size`, the neighbours to sample for each layer, -1 for all.
     """
 
     def __init__(
@@ -103,8 +117,13 @@ class Trainer:
         batch_size: int | None = None,
         fanout: Sequence[int] = (),
     ) -> None:
-        self.device, self.seed, self.batch_size, self.epochs = torch.device(device), seed, batch_size, 0
-        self.rank, self.ranks, self.metric = ranks.rank(), ranks.world_size(), METRICS[metric]
+        self.device = torch.device(device)
+        self.seed = seed
+        self.batch_size = batch_size
+        self.epochs = 0
+        self.rank = ranks.rank()
+        self.ranks = ranks.world_size()
+        self.metric = METRICS[metric]
         self._reseed(seed)
         self.model = NodeClassifier.untrained(recipe, data, classes or int(data.y.max()) + 1).to(self.device)
         self.view = (
@@ -116,12 +135,16 @@ class Trainer:
         self.train_nodes, self.val_nodes, self.test_nodes = (
             mask.nonzero()[:, 0].to(self.view.index_device) for mask in split[:3]
         )
-        self.val_labels, self.everything = self.y[self.val_nodes], self._batch(self.train_nodes)
-        self.network = ranks.averaging(self.model.network)
-        self.modules, self.parameters = list(self.model.modules()), dict(self.model.named_parameters())
+        self.val_labels = self.y[self.val_nodes]
+        self.full_batch = self._batch(self.train_nodes)
+        self.network = ranks.data_parallel(self.model.network)
+        self.modules = list(self.model.modules())
+        self.parameters = dict(self.model.named_parameters())
         captures = batch_size is None and self.ranks == 1 and self.device.type == "cuda"
         captures = captures and backend_for(self.device).name == "triton"  # the reference kernels synchronise
-        self.optimizer = torch.optim.Adam(_groups(self.model), lr=recipe.lr, fused=True, capturable=captures)
+        self.optimizer = torch.optim.Adam(
+            _parameter_groups(self.model), lr=recipe.lr, fused=True, capturable=captures
+        )
         self.captured = Captured(self.device) if captures else None
 
     def epoch(self, on_batch: Callable[[float], None] | None = None) -> Epoch:
@@ -131,10 +154,10 @@ class Trainer:
         figures = self._epoch(on_batch) if self.captured is None else self.captured(self._epoch)
         train_loss, val_loss, val_score = figures.tolist()
         self.epochs += 1
-        return ranks.from_first(Epoch(train_loss, val_loss, val_score, 1000 * (time.perf_counter() - start)))
+        return ranks.broadcast(Epoch(train_loss, val_loss, val_score, 1000 * (time.perf_counter() - start)))
 
     def logits(self) -> Tensor:
-        """The model's output for every node."""
+        """The model's output [N, classes] for every node, in evaluation mode."""
         self._set_training(False)
         return self.view.infer(torch.arange(len(self.y), device=self.view.index_device))
 
@@ -143,13 +166,14 @@ class Trainer:
         for parameter in self.parameters.values():
             parameter.grad = None
         loss = cross_entropy(self.view.training_logits(self.network, batch.seeds), batch.labels)
-        (loss if batch.weight == 1 else loss * batch.weight).backward()
+        weighted = loss if batch.weight == 1 else loss * batch.weight
+        weighted.backward()
         return loss.detach()
 
     def batches(self) -> list[_Batch]:
         """This rank's part of each step of the coming epoch. Every rank makes the same number of steps."""
         if self.batch_size is None:
-            return [self.everything]
+            return [self.full_batch]
         generator = torch.Generator().manual_seed(hash((self.seed, self.epochs)))
         order = self.train_nodes[torch.randperm(len(self.train_nodes), generator=generator)]
         return [self._batch(seeds) for seeds in order.split(self.batch_size)]
@@ -162,9 +186,11 @@ class Trainer:
 
     def _epoch(self, on_batch: Callable[[float], None] | None = None) -> Tensor:
         self._set_training(True)
-        batches, train_loss = self.batches(), None
+        batches = self.batches()
+        train_loss = None
         for done, batch in enumerate(batches, 1):
-            loss, share = self.backward(batch), batch.weight * batch.share / self.ranks
+            loss = self.backward(batch)
+            share = batch.weight * batch.share / self.ranks
             self.optimizer.step()
             loss = loss if share == 1 else loss * share
             train_loss = loss if train_loss is None else train_loss + loss
@@ -172,9 +198,10 @@ class Trainer:
                 on_batch(done / len(batches))
         assert train_loss is not None
         self._set_training(False)
-        logits, labels = self.view.infer(self.val_nodes), self.val_labels
+        logits = self.view.infer(self.val_nodes)
+        labels = self.val_labels
         return torch.stack(
-            [ranks.total(train_loss), cross_entropy(logits, labels), self.metric(logits, labels)]
+            [ranks.all_reduce_sum(train_loss), cross_entropy(logits, labels), self.metric(logits, labels)]
         )
 
     def _set_training(self, training: bool) -> None:
@@ -187,12 +214,14 @@ class Trainer:
             torch.get_device_module(self.device).manual_seed(seed)
 
 
-def _groups(model: NodeClassifier) -> list[dict[str, object]]:
+def _parameter_groups(model: NodeClassifier) -> list[dict[str, object]]:
     """The parameters, grouped by weight decay. Learned edge weights get none."""
-    recipe, network = model.recipe, model.network
+    recipe = model.recipe
+    network = model.network
     decay = dict.fromkeys(model.parameters(), recipe.weight_decay)
     if recipe.deep_decay is not None:
-        decay |= dict.fromkeys(network.blocks[network.encoder is None :].parameters(), recipe.deep_decay)
+        after_first_layer = network.blocks[1:] if network.encoder is None else network.blocks
+        decay |= dict.fromkeys(after_first_layer.parameters(), recipe.deep_decay)
     if network.adjacency is not None:
         decay[network.adjacency.raw_weight] = 0.0
     return [

@@ -13,7 +13,7 @@ from sparsegnn.nn.linear import Features
 from sparsegnn.pattern import Pattern
 from sparsegnn.sparse import SparseMatrix
 from sparsegnn.sparse.segments import add_into, take
-from sparsegnn.train.features import Scaling, compressed, finite_rows
+from sparsegnn.train.features import Scaling, finite_rows, sparsify
 from sparsegnn.train.model import Block, Hop, NodeClassifier
 from sparsegnn.train.recipes import NORMALIZED
 
@@ -28,20 +28,22 @@ class WholeGraph:
     """Holds the prepared features and the graph on `device`, where the model must be too."""
 
     def __init__(self, model: NodeClassifier, data: Data, device: torch.device) -> None:
-        self.network, self.index_device = model.network, device
-        self.x = compressed(model.inputs(finite_rows(model.raw_features(data)).to(device)))
+        self.network = model.network
+        self.index_device = device
+        self.x = sparsify(model.inputs(finite_rows(model.raw_features(data)).to(device)))
         weight = None if data.edge_weight is None else data.edge_weight.to(device)
         graph = model.graph(data.edge_index.to(device), weight, data.num_nodes)
         self.hops = [Hop(graph)] * len(model.network.blocks)
 
     def training_logits(self, network: torch.nn.Module, seeds: Tensor) -> Tensor:
-        """`network` is the model's, or a wrapper of it."""
+        """The logits [n, classes] of `seeds` [n]. `network` is the model's, or a wrapper of it."""
         return network(self.x, self.hops)[0].index_select(0, seeds)
 
     @torch.no_grad()
     def infer(self, nodes: Tensor, embed: bool = False) -> Tensor:
         """The logits of `nodes`, or with `embed` their embeddings."""
-        return self.network(self.x, self.hops)[embed].index_select(0, nodes)
+        logits, embeddings = self.network(self.x, self.hops)
+        return (embeddings if embed else logits).index_select(0, nodes)
 
 
 class BatchWeights:
@@ -52,17 +54,18 @@ class BatchWeights:
     """
 
     def __init__(self, edge_index: Tensor, weight: Tensor | None, degree: Tensor, normalized: bool) -> None:
-        self.weight, self.normalized = weight, normalized
+        self.weight = weight
+        self.normalized = normalized
         if not normalized:
             return
         target = edge_index[1]
         loops = (edge_index[0] == target).nonzero()[:, 0]
         total = degree.float() if weight is None else add_into(target, len(degree), weight)
         own = total.new_ones(len(loops)) if weight is None else weight[loops]
-        self.others = total - add_into(target[loops], len(total), own)  # [N]
+        self.neighbour_weight = total - add_into(target[loops], len(total), own)  # [N]
         last = torch.full_like(total, -1, dtype=torch.int64)  # of repeated loops, the layers keep the last
         last.scatter_reduce_(0, target[loops], torch.arange(len(loops), device=loops.device), "amax")
-        self.loop = torch.cat([own, own.new_ones(1)])[last]  # [N]
+        self.loop_weight = torch.cat([own, own.new_ones(1)])[last]  # [N]
 
     def of_batch(self, batch: Data, edges: int, nodes: int) -> tuple[Tensor, Tensor, Tensor | None]:
         """Sources, targets and weights, from the batch's leading `edges` and `nodes`."""
@@ -70,15 +73,18 @@ class BatchWeights:
         values = None if self.weight is None else self.weight[batch.e_id[:edges]]
         if not self.normalized:
             return source, target, values
-        kept, n_id = source != target, batch.n_id[:nodes]
-        source, target, others = source[kept], target[kept], self.others[n_id]
-        values = others.new_ones(len(source)) if values is None else values[kept]
+        kept = source != target
+        n_id = batch.n_id[:nodes]
+        source = source[kept]
+        target = target[kept]
+        neighbour_weight = self.neighbour_weight[n_id]
+        values = neighbour_weight.new_ones(len(source)) if values is None else values[kept]
         rows = target.to(values.device)
-        sampled = add_into(rows, len(others), values)
-        bare = sampled == 0
-        values = values * take(others / sampled.masked_fill(bare, 1), rows)
+        sampled = add_into(rows, len(neighbour_weight), values)
+        none_sampled = sampled == 0
+        values = values * take(neighbour_weight / sampled.masked_fill(none_sampled, 1), rows)
         diagonal = torch.arange(nodes)
-        loops = self.loop[n_id] + others * bare
+        loops = self.loop_weight[n_id] + neighbour_weight * none_sampled
         return torch.cat([source, diagonal]), torch.cat([target, diagonal]), torch.cat([values, loops])
 
 
@@ -90,18 +96,25 @@ class SampledGraph:
     def __init__(
         self, model: NodeClassifier, data: Data, device: torch.device, fanout: Sequence[int] = ()
     ) -> None:
-        self.model, self.data, self.device = model, data, device
+        self.model = model
+        self.data = data
+        self.device = device
         self.x = model.raw_features(self.data)
-        bare = Data(edge_index=self.data.edge_index, num_nodes=data.num_nodes)
-        self.sample = NeighborLoader(bare, list(fanout[: model.recipe.hops]))
-        self.neighbours = NeighborLoader(bare, [-1])
-        self.degree = torch.bincount(bare.edge_index[1], minlength=data.num_nodes)
-        self.fixed = None if model.network.adjacency is not None else self._weights()
+        structure = Data(edge_index=self.data.edge_index, num_nodes=data.num_nodes)
+        self.sample_hops = NeighborLoader(structure, list(fanout[: model.recipe.hops]))
+        self.all_neighbours = NeighborLoader(structure, [-1])
+        self.degree = torch.bincount(structure.edge_index[1], minlength=data.num_nodes)
+        self.fixed_weights = None if model.network.adjacency is not None else self._weights()
 
     def training_logits(self, network: torch.nn.Module, seeds: Tensor) -> Tensor:
-        """`network` is the model's, or a wrapper of it. Each block computes only what later blocks read."""
-        batch, weights = self.sample(seeds), self.fixed or self._weights()
-        nodes, edges = list(accumulate(batch.num_sampled_nodes)), list(accumulate(batch.num_sampled_edges))
+        """The logits [n, classes] of `seeds` [n], from a sample of their neighbourhoods.
+
+        `network` is the model's, or a wrapper of it. Each block computes only what later blocks read.
+        """
+        batch = self.sample_hops(seeds)
+        weights = self.fixed_weights or self._weights()
+        nodes = list(accumulate(batch.num_sampled_nodes))
+        edges = list(accumulate(batch.num_sampled_edges))
         hops = [
             self._hop(cast(Block, block), batch, weights, edges[-depth], nodes[-depth], nodes[-depth - 1])
             for depth, block in enumerate(self.model.network.blocks, 1)
@@ -114,8 +127,9 @@ class SampledGraph:
 
         Each layer is finished for every node before the next begins, so each edge is read once per layer.
         """
-        network, weights = self.model.network, self.fixed or self._weights()
-        everyone = torch.arange(self.data.num_nodes)
+        network = self.model.network
+        weights = self.fixed_weights or self._weights()
+        all_nodes = torch.arange(self.data.num_nodes)
         stages = [stage for stage in (network.encoder, *network.blocks, network.head) if stage is not None]
         if embed and len(stages) > 1:
             stages.pop()
@@ -123,7 +137,7 @@ class SampledGraph:
         initial = rows
         width = self.x.shape[1] if isinstance(self.model.inputs, Scaling) else self.model.recipe.hidden
         for place, stage in enumerate(stages):
-            wanted = everyone if any(isinstance(later, Block) for later in stages[place + 1 :]) else nodes
+            wanted = all_nodes if any(isinstance(later, Block) for later in stages[place + 1 :]) else nodes
             table = None
             for seeds in self._pieces(wanted, width, isinstance(stage, Block)):
                 if isinstance(stage, Block):
@@ -132,10 +146,11 @@ class SampledGraph:
                     out = stage(rows(seeds))
                 if table is None:
                     # Rows that are never written cost no memory.
-                    table = torch.empty(len(everyone), out.shape[1], dtype=out.dtype)
+                    table = torch.empty(len(all_nodes), out.shape[1], dtype=out.dtype)
                 table.index_copy_(0, seeds, out.cpu())
             assert table is not None
-            rows, width = self._rows_of(table), table.shape[1]
+            rows = self._rows_of(table)
+            width = table.shape[1]
             initial = rows if stage is network.encoder else initial
         return rows(nodes)  # type: ignore[return-value]
 
@@ -154,7 +169,7 @@ class SampledGraph:
         return nodes.split(piece.unique_consecutive(return_counts=True)[1].tolist())
 
     def _block(self, block: Block, seeds: Tensor, rows: Rows, initial: Rows, weights: BatchWeights) -> Tensor:
-        batch = self.neighbours(seeds)
+        batch = self.all_neighbours(seeds)
         hop = self._hop(block, batch, weights, batch.num_edges, batch.num_nodes, len(seeds))
         return block(rows(batch.n_id), initial(batch.n_id) if block.uses_initial else None, hop)
 
@@ -182,7 +197,10 @@ def infer(
     nodes: Tensor | None = None,
     embed: bool = False,
 ) -> Tensor:
-    """Logits, or embeddings, on the CPU. `piecewise` needs less memory, and differs by rounding only."""
+    """The logits [n, classes] of `nodes` [n] or of all nodes, or with `embed` their embeddings, on the CPU.
+
+    `piecewise` needs less memory, and differs by rounding only.
+    """
     view = SampledGraph(model, data, device) if piecewise else WholeGraph(model, data, device)
     nodes = torch.arange(data.num_nodes) if nodes is None else nodes
     return view.infer(nodes.to(view.index_device), embed).cpu()

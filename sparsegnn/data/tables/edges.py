@@ -16,6 +16,8 @@ from sparsegnn.data.tables.table import Table
 
 @dataclass
 class Edges:
+    """The rows of an edge table, with each distinct id stored once."""
+
     ends: np.ndarray  # [2, E], indices into `ids`
     ids: pa.Array  # the distinct ids, as first written
     keys: pa.Array  # the same, in the form in which they are compared
@@ -24,6 +26,7 @@ class Edges:
 
 
 def read_edges(table: Table, options: TableOptions, node_table: Table | None, notes: list[str]) -> Edges:
+    """The edges in `table`, whose columns are freed on the way. What was decided is added to `notes`."""
     if len(table.names) < 2:
         raise DataError(f"{table.path} has one column, but an edge table needs a source and a target")
     source, target = _end_columns(table, options)
@@ -37,7 +40,8 @@ def read_edges(table: Table, options: TableOptions, node_table: Table | None, no
     columns = {role: None if column is None else table.reference(column) for role, column in chosen.items()}
     notes.append(f"edges from column {table.names[source]!r} to column {table.names[target]!r}")
     if unused := [name for column, name in enumerate(table.names) if name and column not in chosen.values()]:
-        notes.append(f"edge columns not used{' (see --weight)' * (weight is None)}: {listed(unused)}")
+        hint = " (see --weight)" if weight is None else ""
+        notes.append(f"edge columns not used{hint}: {listed(unused)}")
     refuse_totals(table, (source, target))
     values = None if weight is None else _weights(table, weight)
 
@@ -51,7 +55,8 @@ def read_edges(table: Table, options: TableOptions, node_table: Table | None, no
     merged, keys = ids.factorize(pa.chunked_array([ids.keys(written)]))
     if len(keys) < len(written):
         first = written.take(np.unique(merged, return_index=True)[1])
-        ends, written = merged[ends], first if ids.as_integers(keys) is None else keys
+        ends = merged[ends]
+        written = first if ids.as_integers(keys) is None else keys
     return Edges(ends, written, keys, values, columns)
 
 

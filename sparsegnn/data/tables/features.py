@@ -23,7 +23,8 @@ DATE = r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d? [a-z]{3} \d{4
 
 def plan_features(table: Table, columns: list[int], label: int | None, notes: list[str]) -> list[Step]:
     """Decide what becomes of each of `columns`, and say so in `notes`."""
-    plan, groups = [], defaultdict(list)
+    plan = []
+    groups = defaultdict(list)
     for column in columns:
         name = table.names[column]
         copied = label is not None and table.columns[column].equals(table.columns[label])
@@ -43,7 +44,8 @@ def encode_features(table: Table, plan: list[Step], nodes: int, notes: list[str]
     check_dense_size("features", (nodes, sum(widths)))
     x = np.zeros((nodes, sum(widths)), np.float32)
     exact = {name: column for column, name in enumerate(table.names)}
-    gaps, rare = [], []
+    gaps = []
+    rare = []
     for step, start in zip(plan, np.cumsum([0, *widths]), strict=False):
         name = step["name"]
         column = exact[name] if name in exact else table.require(name, "that the model was trained on")
@@ -52,7 +54,9 @@ def encode_features(table: Table, plan: list[Step], nodes: int, notes: list[str]
             found = positions(distinct, pa.array(step["categories"], pa.string()))[codes]
             rows = np.flatnonzero(found >= 0)
             x[rows, start + found[rows]] = 1
-            rare += [name] * bool((pc.binary_length(distinct).to_numpy()[codes[found < 0]]).any())
+            unmatched_lengths = pc.binary_length(distinct).to_numpy()[codes[found < 0]]
+            if unmatched_lengths.any():
+                rare.append(name)
             continue
         values = np.full(nodes, np.nan)
         values[: len(table)] = _checked(table, column, *table.numbers(column))
@@ -61,7 +65,8 @@ def encode_features(table: Table, plan: list[Step], nodes: int, notes: list[str]
         x[:, start] = np.where(missing, step["fill"], scaled)
         if step["flag"]:
             x[:, start + 1] = missing
-        gaps += [name] * bool(missing[: len(table)].any())
+        if missing[: len(table)].any():
+            gaps.append(name)
     if gaps:
         notes.append(f"empty numbers filled with the mean: {listed(gaps)}")
     if rare:
@@ -71,7 +76,8 @@ def encode_features(table: Table, plan: list[Step], nodes: int, notes: list[str]
 
 def _judge(table: Table, column: int) -> tuple[str, Step | None]:
     values, is_text = table.numbers(column)
-    numbers, id_name = values[~np.isnan(values)], names_an_id(table.names[column])
+    numbers = values[~np.isnan(values)]
+    id_name = names_an_id(table.names[column])
     if not is_text.any() and not len(numbers):
         return "left out, as empty", None
     if id_name or len(numbers) <= is_text.sum() or (is_text.any() and _is_scale(table, column, is_text)):
@@ -90,8 +96,10 @@ def _is_scale(table: Table, column: int, is_text: np.ndarray) -> bool:
 
 def _judge_text(table: Table, column: int, id_name: bool) -> tuple[str, Step | None]:
     codes, distinct = _categories(table, column)
-    counts = np.bincount(codes) * (pc.binary_length(distinct).to_numpy() > 0)
-    levels, words = np.count_nonzero(counts), pc.count_substring(distinct, " ").to_numpy().mean() + 1
+    counts = np.bincount(codes)
+    counts[pc.binary_length(distinct).to_numpy() == 0] = 0  # an empty cell is no category
+    levels = np.count_nonzero(counts)
+    words = pc.count_substring(distinct, " ").to_numpy().mean() + 1
     if len(distinct) == 1:
         return "left out, as constant", None
     if pc.all(pc.match_substring_regex(distinct.filter(counts > 0), DATE)).as_py():
@@ -122,17 +130,18 @@ def _checked(table: Table, column: int, values: np.ndarray, is_text: np.ndarray)
 
 def _scaling(numbers: np.ndarray) -> Step:
     """Mean 0 and variance 1, after squashing a long tail. Flags and counts keep their zeros."""
-    squash, shift, scale = 0.0, 0.0, float(np.abs(numbers).max()) or 1.0
-    is_flag, is_count = (
-        ((numbers == 0) | (numbers == 1)).all(),
-        numbers.min() == 0 and (numbers == 0).mean() > 0.9,
-    )
+    squash = 0.0
+    shift = 0.0
+    scale = float(np.abs(numbers).max()) or 1.0
+    is_flag = ((numbers == 0) | (numbers == 1)).all()
+    is_count = numbers.min() == 0 and (numbers == 0).mean() > 0.9
     if not (is_flag or is_count):
         centred = (numbers - numbers.mean()) / (numbers.std() or 1)
         if abs((centred**3).mean()) > 3:
             squash = float(np.median(np.abs(numbers[numbers != 0])))
         numbers = _squashed(numbers, squash)
-        shift, scale = float(numbers.mean()), float(numbers.std()) if np.ptp(numbers) else scale
+        shift = float(numbers.mean())
+        scale = float(numbers.std()) if np.ptp(numbers) else scale
     return {"squash": squash, "shift": shift, "scale": scale, "fill": float(numbers.mean() - shift) / scale}
 
 

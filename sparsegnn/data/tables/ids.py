@@ -43,6 +43,7 @@ def as_integers(ids: pa.Array) -> pa.Array | None:
 
 
 def as_array(ids: pa.Array) -> np.ndarray:
+    """`ids` for the user: int64 if that loses nothing of how they are written, else strings."""
     numbers = as_integers(ids)
     return (ids if numbers is None else numbers).to_numpy(zero_copy_only=False, writable=True)
 
@@ -50,9 +51,8 @@ def as_array(ids: pa.Array) -> np.ndarray:
 def factorize(cells: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
     """Each cell's index among the distinct cells, and those, in order of appearance."""
     encoded = cells.dictionary_encode()
-    return np.concatenate([chunk.indices.to_numpy() for chunk in encoded.chunks]), encoded.chunks[
-        -1
-    ].dictionary
+    codes = np.concatenate([chunk.indices.to_numpy() for chunk in encoded.chunks])
+    return codes, encoded.chunks[-1].dictionary
 
 
 def positions(wanted: pa.Array, among: pa.Array) -> np.ndarray:

@@ -43,7 +43,8 @@ def read_tables(path: Path, options: TableOptions, saved: dict[str, Any] | None)
         )
 
     known = [options.source, options.target, options.weight, *names.SOURCE, *names.TARGET]
-    edge_table, table = Table(path, options, known, None), None
+    edge_table = Table(path, options, known, None)
+    table = None
     if options.nodes is not None:
         known = [options.id, options.label, label, *options.ignore, *names.ID, *names.LABEL]
         table = Table(Path(options.nodes).expanduser(), options, known, edge_table.layout.comment != COMMENT)
@@ -51,7 +52,9 @@ def read_tables(path: Path, options: TableOptions, saved: dict[str, Any] | None)
     edges = read_edges(edge_table, options, table, notes)
     pa.default_memory_pool().release_unused()
 
-    id_column, own_ids, place = None, pa.array([], pa.string()), np.full(len(edges.ids), -1, np.int32)
+    id_column = None
+    own_ids = pa.array([], pa.string())
+    place = np.full(len(edges.ids), -1, np.int32)
     if table is not None:
         id_column, own_ids, place = _match(table, edges, options)
     extra = np.flatnonzero(place < 0)
@@ -86,7 +89,7 @@ def _match(table: Table, edges: Edges, options: TableOptions) -> tuple[int, pa.A
     column = table.conventional(names.ID) if options.id is None else table.require_option("id", options.id)
     if column is None:
         label = None if options.label is None else table.find(options.label)
-        column = int(len(table.names) > 1 and label == 0)
+        column = 1 if label == 0 and len(table.names) > 1 else 0
         if not table.names[0] and len(table.names) > 1:  # pandas' index, which may only count the rows
             column = min((1, 0), key=lambda column: _missing(table, column, edges))
     own_ids = table.text(column).combine_chunks()
@@ -172,7 +175,8 @@ def _describe_nodes(
     raw.encoding["columns"] |= {"id": table.reference(id_column), "label": None}
     if label is not None:
         y, raw.class_names = read_labels(table, label, raw.notes)
-        raw.y, raw.encoding["columns"]["label"] = np.pad(y, extra, constant_values=-1), table.reference(label)
+        raw.y = np.pad(y, extra, constant_values=-1)
+        raw.encoding["columns"]["label"] = table.reference(label)
     if ignored := [table.require_option("ignore", column) for column in options.ignore]:
         raw.notes.append(f"left out, as asked: {listed([table.names[column] for column in ignored])}")
     used = {id_column, label, *ignored}
@@ -182,9 +186,10 @@ def _describe_nodes(
         used.add(split)
     columns = [column for column in range(len(table.names)) if column not in used]
     if options.mapped_features:
-        raw.notes += [
-            f"left out, in favour of --features: {listed([table.names[c] for c in columns])}"
-        ] * bool(columns)
+        if columns:
+            replaced = listed([table.names[column] for column in columns])
+            raw.notes.append(f"left out, in favour of --features: {replaced}")
         return
     plan = saved.get("plan", []) if saved else plan_features(table, columns, label, raw.notes)
-    raw.x, raw.encoding["plan"] = encode_features(table, plan, raw.nodes, raw.notes), plan
+    raw.x = encode_features(table, plan, raw.nodes, raw.notes)
+    raw.encoding["plan"] = plan

@@ -19,12 +19,16 @@ HEADER_ROWS = 30  # how far down a header is looked for
 
 
 class Row(NamedTuple):
+    """One row of a text table. With a quoted line break it spans several lines."""
+
     end: int  # the number of lines up to its end
     cells: list[str]
 
 
 @dataclass
 class Layout:
+    """How a text table is written: what separates its cells, and where its header and data are."""
+
     separator: str
     skip: int  # lines above the first row of data
     width: int
@@ -67,10 +71,14 @@ def find_layout(
     if header is False:
         above = next(i for i, row in enumerate(rows) if len(row.cells) == width)
     if at is not None:
-        names, skip, titles = rows[at].cells, rows[at].end, at
+        names = rows[at].cells
+        skip = rows[at].end
+        titles = at
     else:
         before = [row for row in filled if row.end < rows[above].end]
-        names, skip, titles = None, before[-1].end if before else 0, above
+        names = None
+        skip = before[-1].end if before else 0
+        titles = above
         if before and re.match(comment, before[-1].cells[0]) and header is None:
             names = _commented_header(before[-1].cells, separator, width)
     for row in rows[:titles]:
@@ -82,6 +90,7 @@ def find_layout(
 
 
 def uneven_row(row: int, cells: int, width: int) -> DataError:
+    """The error for row number `row`, which has `cells` cells in a table of `width` columns."""
     return DataError(f"row {row} has {cells} cell{'' if cells == 1 else 's'}, but most rows have {width}")
 
 
@@ -108,7 +117,7 @@ def _fit(rows: list[Row], separator: str) -> float:
     """The share of rows that `separator` splits into the usual number of cells."""
     rows = [row for row in rows if not re.match(COMMENT_AMONG_HASHTAGS, row.cells[0])]
     if not rows or (width := _usual_width(rows)) == 1:
-        return 0.01 * (separator == ",")
+        return 0.01 if separator == "," else 0.0  # a single column is taken for CSV
     share = sum(len(row.cells) == width for row in rows) / len(rows)
     # "1 2 0,5" splits evenly at commas too, but only spaces leave nothing but numbers.
     if separator == "," and all(
@@ -145,12 +154,14 @@ def _fullest(rows: list[Row], width: int) -> int | None:
 def _named_header(rows: list[Row], width: int, known: Collection[str]) -> int | None:
     """The row with the most known names. A word that recurs below it is a value, not a name."""
     uses = Counter(cell for cells in {tuple(row.cells) for row in rows} for cell in cells)
-    best, at = 0, None
+    best = 0
+    at = None
     for i, row in enumerate(rows[:HEADER_ROWS]):
         hits = sum(uses[cell] == 1 and plain(cell) in known for cell in row.cells)
         is_first = all(len(above.cells) != width or not any(above.cells[1:]) for above in rows[:i])
         if len(row.cells) == width and hits > best and (hits > 1 or is_first):
-            best, at = hits, i
+            best = hits
+            at = i
     return at
 
 

@@ -23,5 +23,6 @@ def names_an_id(name: str) -> bool:
 
 
 def listed(names: list[str], limit: int = 8) -> str:
+    """The first `limit` of `names` for a message, as in "a, b and 3 more"."""
     shown = ", ".join(name if name.isprintable() and name else repr(name) for name in names[:limit])
     return shown + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

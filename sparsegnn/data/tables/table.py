@@ -27,7 +27,8 @@ class Table:
     def __init__(
         self, path: Path, options: TableOptions, known: Iterable[object], hashtags: bool | None
     ) -> None:
-        self.path, self.decimal = path, options.decimal
+        self.path = path
+        self.decimal = options.decimal
         self.notes: list[str] = []
         self.layout = Layout("", 0, 0, None, COMMENT, 0, False, None)
         self._rows: list[range | np.ndarray] = []  # the row numbers of each block
@@ -50,6 +51,7 @@ class Table:
         return len(self.columns[0]) if self.columns else 0
 
     def use_first_row_as_header(self) -> None:
+        """Turn the first row of data into the column names."""
         self.names = [column[0].as_py() for column in self.columns]
         self.columns = [column[1:] for column in self.columns]
         self._rows[0] = self._rows[0][1:]
@@ -63,6 +65,7 @@ class Table:
         return int(index) + 1  # in a Parquet file
 
     def error(self, column: int, index: Any, problem: str | Wording, cell: str | None = None) -> DataError:
+        """An error that names the file, the row at `index`, the column and the cell, and then its `problem`."""
         cell = str(self.columns[column][int(index)].as_py()) if cell is None else cell
         return DataError(
             f"{self.path}, row {self.row(index)}, column {self.names[column]!r}: {cell[:60]!r} ", problem
@@ -83,6 +86,7 @@ class Table:
         return position % len(self.names) if -len(self.names) <= position < len(self.names) else None
 
     def require(self, column: str | int, purpose: str | Wording) -> int:
+        """As `find`, but a missing column is an error that says for what `purpose` it was wanted."""
         if (position := self.find(column)) is None:
             raise DataError(
                 f"{self.path} has no column {column!r} ", purpose, f"; it has {listed(self.names)}"
@@ -104,12 +108,14 @@ class Table:
         return next((own.index(name) for name in names if name in own), None)
 
     def text(self, column: int) -> pa.ChunkedArray:
+        """The cells of a column as strings, "" where empty."""
         cells = self.columns[column]
         return cells if pa.types.is_string(cells.type) else pc.cast(cells, pa.string()).fill_null("")
 
     def numbers(self, column: int) -> tuple[np.ndarray, np.ndarray]:
         """As `numbers.parse`, with the decimal mark that the column, or else the table, calls for."""
-        cells, likely = self.columns[column], self.layout.decimal
+        cells = self.columns[column]
+        likely = self.layout.decimal
         values, is_text = parse(cells, self.decimal or ".")
         if self.decimal or not pa.types.is_string(cells.type):
             return values, is_text
@@ -128,7 +134,9 @@ class Table:
     def _read_text(self, start: bytes, header: bool | None, known: set[str], hashtags: bool | None) -> None:
         self.layout = layout = find_layout(first_lines(self.path, start), header, known, hashtags)
         self.names = layout.names or [str(position) for position in range(layout.width)]
-        chunks, comments, size = [], 0, 0
+        chunks = []
+        comments = 0
+        size = 0
         for cells, rows in batches(self.path, start, layout):
             size += sum(cell.nbytes for cell in cells)
             if size > MAX_DENSE_BYTES:
@@ -136,27 +144,25 @@ class Table:
             is_comment = starts_like(cells[0], layout.comment) & ~starts_like(cells[0], FAILED_FORMULA)
             keep = ~is_comment & np.any([pc.binary_length(cell).to_numpy() for cell in cells], axis=0)
             if not keep.all():
-                cells, rows, comments = (
-                    [cell.filter(keep) for cell in cells],
-                    rows[keep],
-                    comments + is_comment.sum(),
-                )
+                cells = [cell.filter(keep) for cell in cells]
+                rows = rows[keep]
+                comments += is_comment.sum()
             if len(rows):
                 chunks.append(cells)
                 self._rows.append(range(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else rows)
         self.columns = [pa.chunked_array(column) for column in zip(*chunks, strict=True)]
-        for what, count in {
-            "rows above the table": layout.titles,
-            "comment lines among the rows": comments,
-        }.items():
-            self.notes += [f"{self.path.name}: {what}, skipped: {count:,}"] * bool(count)
+        if layout.titles:
+            self.notes.append(f"{self.path.name}: rows above the table, skipped: {layout.titles:,}")
+        if comments:
+            self.notes.append(f"{self.path.name}: comment lines among the rows, skipped: {comments:,}")
 
 
 def _read_parquet(path: Path) -> tuple[list[str], list[pa.ChunkedArray]]:
     """A column of equally long lists of numbers, such as an embedding, becomes one column per number."""
     file = pyarrow.parquet.ParquetFile(path)
     check_dense_size("its table", (file.metadata.num_rows, file.metadata.num_columns), 8)
-    table, columns = file.read(), []
+    table = file.read()
+    columns = []
     for name, cells in zip(table.column_names, table.columns, strict=True):
         kind = getattr(cells.type, "value_type", cells.type)
         is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)

@@ -23,6 +23,7 @@ SAMPLE_LINES = 200
 
 
 def open_bytes(path: Path) -> Any:
+    """A binary stream of the file's contents, decompressed according to its suffix."""
     suffix = path.suffix.lower()
     if suffix == ".zip":
         with zipfile.ZipFile(path) as archive:
@@ -62,9 +63,13 @@ def batches(path: Path, start: bytes, layout: Layout) -> Iterator[tuple[list[pa.
 def starts_like(cells: pa.Array, pattern: str) -> np.ndarray:
     """`pattern` starts with a comment's mark. A look at the raw bytes spares most blocks the expression."""
     content = cells.buffers()[2]
-    if content is None or not any(map(content.to_pybytes().__contains__, b"#%`")):
+    if content is None or not _has_comment_mark(content.to_pybytes()):
         return np.zeros(len(cells), bool)
     return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
+
+
+def _has_comment_mark(content: bytes) -> bool:
+    return any(mark in content for mark in b"#%`")
 
 
 def _blocks(path: Path, start: bytes, skip: int) -> Iterator[str]:
@@ -76,10 +81,12 @@ def _blocks(path: Path, start: bytes, skip: int) -> Iterator[str]:
                 _line(file)
             while block := file.read(BLOCK):
                 parts = [block, _line(file)]
-                quotes, size = sum(part.count('"') for part in parts), 0
+                quotes = sum(part.count('"') for part in parts)
+                size = 0
                 while quotes % 2 and size < BLOCK and (line := _line(file)):  # a quoted cell goes on
                     parts.append(line)
-                    quotes, size = quotes + line.count('"'), size + len(line)
+                    quotes += line.count('"')
+                    size += len(line)
                 yield "".join(parts)
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end + 20].decode(errors="replace")
@@ -94,7 +101,8 @@ def _line(file: IO[str]) -> str:
 
 def _parse(block: str, layout: Layout, first: int) -> tuple[list[pa.Array], list[int]]:
     """The block's columns, and the positions of the comments and blank rows that are of another width."""
-    skipped, errors = [], []
+    skipped = []
+    errors = []
 
     def on_uneven_row(row: Any) -> str:
         if not row.text.strip(BLANKS + layout.separator) or re.match(COMMENT, row.text.lstrip()):
@@ -110,7 +118,7 @@ def _parse(block: str, layout: Layout, first: int) -> tuple[list[pa.Array], list
     read = pyarrow.csv.ReadOptions(use_threads=False, block_size=content.tell() + 1, column_names=names)
     split = pyarrow.csv.ParseOptions(
         delimiter="\x1f" if by_line else layout.separator,
-        quote_char=not by_line and '"',
+        quote_char=False if by_line else '"',
         newlines_in_values=True,
         ignore_empty_lines=False,
         invalid_row_handler=on_uneven_row,
@@ -118,8 +126,10 @@ def _parse(block: str, layout: Layout, first: int) -> tuple[list[pa.Array], list
     convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
     try:
         table = pyarrow.csv.read_csv(content.getvalue(), read, split, convert)
-    except pa.ArrowInvalid as error:
-        raise (errors or [error])[0] from None
+    except pa.ArrowInvalid:
+        if errors:
+            raise errors[0] from None
+        raise
     return [pc.utf8_trim_whitespace(column.combine_chunks()) for column in table.columns], skipped
 
 
