@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from sparsegnn.data import TableOptions, read
 from sparsegnn.train import TrainError, fit, plots, predict
 
-RELEASE = Path(__file__).parent / "fixtures" / "release-0.1.0"
+RELEASE = Path(__file__).parents[1] / "fixtures" / "release-0.1.0"
 LOGITS = load_file(RELEASE / "logits.safetensors")
 
 

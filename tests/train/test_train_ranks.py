@@ -1,41 +1,20 @@
 """Two real ranks on loopback, against one process. Run as a script, this file is a rank."""
 
-import json
 import os
-import socket
-import subprocess
 import sys
-import time
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-import pandas as pd
-import psutil
 import pytest
 import torch
-from training_graphs import communities, figures, write_tables
+from training_graphs import communities
+from two_ranks import torchrun
 
-from sparsegnn.data import TableOptions, read
+from sparsegnn.data import read
 from sparsegnn.train import RECIPES, Trainer, TrainError, devices, fit, plots, ranks, storage
 
 SMALL_JOB = {"dropout": 0.0, "epochs": 3, "batch_size": 32, "fanout": [-1, -1]}
-
-
-@contextmanager
-def torchrun(*arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command = [*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *map(str, arguments)]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(command, env=os.environ | loopback, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
 
 
 def gradients():
@@ -102,44 +81,6 @@ def test_two_ranks_have_the_gradient_of_one_process(reports):
     assert all(step["network.adjacency.raw_weight"].any() for step in expected)
     for report in reports:
         torch.testing.assert_close(report["gradients"], expected, atol=1e-7, rtol=1e-4)
-
-
-def test_torchrun_restarts_a_job_whose_ranks_are_killed(tmp_path):
-    tables, out = write_tables(tmp_path, communities()), tmp_path / "run"
-    options = ["--model=sage", "--dropout=0", "--epochs=60", "--batch-size=32", "--fanout=-1,-1"]
-    command = ["-m", "sparsegnn", "train", *tables, *options, "--out", out, "--json", "--resume"]
-
-    def saved_epochs():
-        if not (out / "checkpoint.safetensors").exists():
-            return []
-        content = (out / "checkpoint.safetensors").read_bytes()  # in one go, because the job replaces it
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        return json.loads(header["__metadata__"]["sparsegnn"])["trials"][0]["history"]
-
-    def kill_when_training(process, rank, survivors):
-        """Waits for ranks other than `survivors` to finish an epoch. Returns them."""
-        while len(workers := set(psutil.Process(process.pid).children()) - survivors) < 2:
-            assert process.poll() is None
-            time.sleep(0.01)
-        done = len(saved_epochs())
-        while len(saved_epochs()) == done:
-            assert process.poll() is None
-            time.sleep(0.01)
-        next(worker for worker in workers if worker.environ()["RANK"] == str(rank)).kill()
-        return workers
-
-    with torchrun("--max-restarts=2", *command) as process:
-        workers = kill_when_training(process, 1, set())
-        first_epoch = saved_epochs()[0]
-        kill_when_training(process, 0, workers)  # which holds the folder's lock
-        summary = json.loads(process.communicate(timeout=300)[0])  # one object, so from one rank
-    assert process.returncode == 0
-    dataset = read(tables[0], TableOptions(nodes=tables[2], label="team"))
-    alone = fit(dataset, "sage", dropout=0.0, epochs=60, batch_size=32, fanout=[-1, -1])
-    history = pd.read_csv(out / "history.csv")
-    assert history.ms[0] == pytest.approx(first_epoch[3])  # that epoch was not run again
-    assert list(history.train_loss) == pytest.approx(figures(alone.history)[:, 0].tolist(), abs=1e-3)
-    assert summary["test"] == alone.test
 
 
 if __name__ == "__main__":
