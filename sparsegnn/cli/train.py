@@ -1,49 +1,44 @@
 """`sparsegnn train`."""
 
 import json
+import os
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from sparsegnn.cli import options as o
+from sparsegnn.cli import options
 from sparsegnn.cli.options import option
 from sparsegnn.cli.printing import Printer, Progress, is_first_rank
+from sparsegnn.data import TableOptions
 from sparsegnn.train import RECIPES, Recipe, TrainError, folder
-from sparsegnn.train.settings import AUTO_SECONDS, Settings
+from sparsegnn.train.recipes import AUTO_SECONDS, Settings
 
-RECIPE, LARGE = "Recipe (each overrides the model's own)", "Large graphs"
+RECIPE = "Recipe (each overrides the model's own)"
+LARGE = "Large graphs"
 MODELS = f"auto, {', '.join(RECIPES)}. Default: auto for your own files, gcn for the citation graphs."
 
 
+@options.with_table_flags
 def train(
     context: typer.Context,
-    data: Annotated[str, typer.Argument(help=o.DATA_HELP)] = "cora",
+    data: Annotated[str, typer.Argument(help=options.DATA_HELP)] = "cora",
     model: Annotated[str | None, option(None, MODELS, metavar="M")] = None,
     runs: Annotated[int, option(None, "Repeat with N seeds, and give the mean and spread.", metavar="N")] = 1,
     seed: Annotated[int, option(None, "The first run's seed. Default: 0.", metavar="S")] = 0,
     time_budget: Annotated[
         float | None, option(None, f"Time per run. Default for auto: {AUTO_SECONDS:.0f}.", metavar="SECONDS")
     ] = None,
-    device: o.Device = "cpu",
+    device: options.Device = "cpu",
     out: Annotated[
         Path | None, option(None, "Save the model, predictions and plots here.", metavar="DIR")
     ] = None,
-    overwrite: o.Overwrite = False,
+    overwrite: options.Overwrite = False,
     resume: Annotated[bool, option(None, "Go on from the checkpoint in --out.", "--resume")] = False,
-    as_json: o.Json = False,
-    nodes: o.Nodes = None,
-    label: o.Label = None,
-    id: o.Id = None,
-    ignore: o.Ignore = None,
-    source: o.Source = None,
-    target: o.Target = None,
-    weight: o.Weight = None,
-    directed: o.Directed = False,
-    features: o.Features = None,
-    header: o.Header = None,
-    decimal: o.Decimal = None,
+    as_json: options.Json = False,
+    *,
+    tables: TableOptions,
     epochs: Annotated[int | None, option(RECIPE, "The most epochs to train.", metavar="N")] = None,
     patience: Annotated[
         int | None, option(RECIPE, "Stop after N epochs without gain; 0 never does.", metavar="N")
@@ -71,9 +66,8 @@ def train(
     ] = None,
 ) -> None:
     """Train a node classifier and print its test score."""
-    given = context.params
     recipe: dict[str, Any] = {
-        field.name: given.get(field.name) for field in fields(Recipe) if field.name != "model"
+        field.name: context.params.get(field.name) for field in fields(Recipe) if field.name != "model"
     }
     job: dict[str, Any] = {
         "runs": runs,
@@ -83,14 +77,18 @@ def train(
         "time_budget": time_budget,
     }
     Settings(model=model or "auto", overrides=recipe, **job)
-    resumes = is_first_rank() and folder.prepare(out, overwrite, resume)
-    o.require_source(data)
+    out = None if out is None else out.expanduser()
+    # Among several ranks this is left to `fit`, which tells them all of a refusal.
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        folder.check(out, overwrite, resume)
+    options.require_source(data)
 
     from sparsegnn.data import read
+    from sparsegnn.data.summary import describe
     from sparsegnn.train import Interrupted, fit
-    from sparsegnn.train.describing import describe
 
-    printer, dataset = Printer(stderr=as_json), read(data, o.table_options(given))
+    printer = Printer(stderr=as_json)
+    dataset = read(data, tables)
     printer.graph(describe(dataset))
     split = dataset.split(0, seed)
     printer.line("Split", split.description)
@@ -98,11 +96,9 @@ def train(
         "",
         "{:,} training, {:,} validation and {:,} test nodes".format(*(int(mask.sum()) for mask in split[:3])),
     )
-    if resume:
-        printer.line(
-            "Resuming",
-            f"from the checkpoint in {out}" if resumes else "from the start: there is no checkpoint",
-        )
+    if resume and out is not None:
+        printer.line("Resuming", _resuming_from(out, overwrite))
+    saved = True
     try:
         with Progress(runs) as progress:
             result = fit(
@@ -118,19 +114,28 @@ def train(
             )
     except Interrupted as stop:
         result = stop.result
-        printer.line(
-            "Stopped",
-            "by Ctrl-C; this is the best model so far" + ". Add --resume to go on" * (out is not None),
-        )
+        saved = stop.saved
+        advice = "" if out is None else ". Add --resume to go on"
+        printer.line("Stopped", f"by Ctrl-C; this is the best model so far{advice}")
     printer.result(result)
     if out is None:
         printer.line("", "add --out DIR to save the model, its predictions and plots", "dim")
+    elif not saved:
+        printer.line("Kept", f"the finished run in {out}, until this one finishes")
     else:
         printer.line("Saved", f"{out}: {', '.join(name for name in folder.RESULTS if (out / name).exists())}")
     if as_json and is_first_rank():
         print(json.dumps(result.summary()))
     if result.interrupted:
         raise typer.Exit(130)
+
+
+def _resuming_from(out: Path, overwrite: bool) -> str:
+    if (out / folder.CHECKPOINT).exists():
+        return f"from the checkpoint in {out}"
+    if folder.holds_finished_run(out) and not overwrite:
+        return f"nothing: {out} holds a finished run"
+    return "from the start: there is no checkpoint"
 
 
 def _counts(fanout: str | None) -> list[int] | None:

@@ -1,6 +1,8 @@
 """A checked graph, with what is needed to train on it and to report in the user's own terms."""
 
 from dataclasses import dataclass, field
+from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from sparsegnn.data.limits import MAX_CLASSES, DataError, check_dense_size, check_graph_size
+from sparsegnn.data.errors import DataError, Wording
+from sparsegnn.data.limits import MAX_CLASSES, check_dense_size, check_graph_size
 from sparsegnn.data.splits import Split, per_class_split, stratified_split
 
 ENCODING_VERSION = 1
@@ -34,6 +37,7 @@ class Dataset:
             never convert or scale it whole.
         origin: `{"source": ..., "options": {...}}`, plain JSON data with absolute paths, with which `read`
             finds the same graph again. None for a `Data` object.
+        files: The files that it was read from. A job refuses to replace them.
     """
 
     data: Data
@@ -46,12 +50,16 @@ class Dataset:
     splits: Tensor | None = None
     mapped: bool = False
     origin: dict[str, Any] | None = None
+    files: list[Path] = field(default_factory=list)
 
     def split(self, run: int = 0, seed: int = 0) -> Split:
         """The masks of run number `run`: the data's own, in turn, or else drawn from `seed + run`."""
         y = self.data.y
         if not (y >= 0).any():
-            raise DataError(f"{self.name} has no labels; give a node table with --nodes TABLE --label COLUMN")
+            raise DataError(
+                f"{self.name} has no labels; give a node table with ",
+                Wording("nodes=..., label=...", "--nodes TABLE --label COLUMN"),
+            )
         if self.splits is None:
             draw = per_class_split if self.kind == "bundled" else stratified_split
             return draw(y, seed + run)
@@ -66,9 +74,30 @@ class Dataset:
 
     def check_width(self, encoding: dict[str, Any]) -> None:
         """Refuse features that a model trained under `encoding` cannot take."""
-        own, trained = self.encoding["features"], encoding["features"]
+        own = self.encoding["features"]
+        trained = encoding["features"]
         if own != trained:
             raise DataError(f"{self.name} has {own:,} features, but the model was trained on {trained:,}")
+
+
+def check_encoding(encoding: dict[str, Any]) -> None:
+    """Refuse an encoding that lacks something which the readers rely on. It may come from an edited file."""
+
+    def require(record: Any, **types: Any) -> None:
+        for key, expected in types.items():
+            if not (isinstance(record, dict) and isinstance(record.get(key), expected)):
+                raise DataError(f"the feature encoding lacks a valid {key!r}")
+
+    require(encoding, version=int)
+    if encoding["version"] != ENCODING_VERSION:
+        raise DataError(f"feature encoding version {encoding['version']} needs a newer sparsegnn")
+    require({"columns": {}, "plan": []} | encoding, features=int, classes=list, columns=dict, plan=list)
+    for step in encoding.get("plan", []):
+        require(step, name=str)
+        if "categories" in step:
+            require(step, categories=list)
+        else:
+            require(step, squash=Real, shift=Real, scale=Real, fill=Real, flag=bool)
 
 
 def from_data(data: Data, name: str = "graph", *, mapped: bool = False) -> Dataset:
@@ -79,7 +108,8 @@ def from_data(data: Data, name: str = "graph", *, mapped: bool = False) -> Datas
     """
     if not isinstance(data, Data):
         raise DataError(f"expected a homogeneous torch_geometric Data, got {type(data).__name__}")
-    x, y = data.x, None if data.y is None else torch.as_tensor(data.y)
+    x = data.x
+    y = None if data.y is None else torch.as_tensor(data.y)
     mapped = mapped or isinstance(x, np.memmap)
     edge_index = _edge_index(data.edge_index)
     described = next((len(value) for value in (x, y) if value is not None and value.ndim), 0)
@@ -121,9 +151,8 @@ def _features(x: Any, nodes: int, mapped: bool) -> Tensor | None:
         raise DataError(f"the features must have shape [{nodes}, F], one row per node, got {list(x.shape)}")
     x = torch.as_tensor(x).detach()
     if not mapped:
-        check_dense_size(
-            "features", tuple(x.shape), 4 * (x.dtype != torch.float32 or x.layout != torch.strided)
-        )
+        if x.dtype != torch.float32 or x.layout != torch.strided:  # otherwise nothing is allocated
+            check_dense_size("features", tuple(x.shape))
         x = x.to_dense().float()
         _check_finite(x, "a feature of node")
     x = x[:, None] if x.ndim == 1 else x

@@ -9,10 +9,11 @@ import torch
 from torch_geometric.data import Data
 
 from sparsegnn.data.arrays import read_matrix_market, read_npy_folder, read_npz
-from sparsegnn.data.dataset import ENCODING_VERSION, MASKS, Dataset, from_data
+from sparsegnn.data.dataset import MASKS, Dataset, check_encoding, from_data
+from sparsegnn.data.errors import DataError, option
 from sparsegnn.data.feature_files import attach_lists, attach_matrix
 from sparsegnn.data.graph import RawGraph, to_dataset
-from sparsegnn.data.limits import DataError, reading
+from sparsegnn.data.limits import reading
 from sparsegnn.data.options import TableOptions
 from sparsegnn.data.planetoid import read_planetoid
 from sparsegnn.data.tables import read_tables
@@ -26,6 +27,15 @@ def load(source: str | PathLike[str] | Data = "cora", seed: int = 0, **options: 
     It has `edge_index`, `y` (-1 where unlabelled), `train_mask`, `val_mask` and `test_mask`, and `x` and
     `edge_weight` if the source has them. Bundled features are dense and not normalised. `seed` draws the
     split when the source has none. `options` are those of `TableOptions`.
+
+    >>> import sparsegnn
+    >>> data = sparsegnn.load("cora")
+    >>> data.x.shape, data.edge_index.shape  # [N, F] and [2, E]
+    (torch.Size([2708, 1433]), torch.Size([2, 10556]))
+    >>> int(data.train_mask.sum())
+    140
+
+    For tables, write `load("edges.csv", nodes="nodes.csv", label="topic")`.
     """
     dataset = read(source, TableOptions(**options))
     data = dataset.data
@@ -48,16 +58,22 @@ def read(
         options: Where the node table is, and which column is which.
         encoding: The `encoding` of an earlier `Dataset`. Features and classes are then encoded as they
             were, the columns and `directed` default to what they were, and labels may be missing.
+
+    >>> from sparsegnn.data import read
+    >>> dataset = read("citeseer")
+    >>> dataset.data.num_nodes, len(dataset.class_names), dataset.split().description
+    (3327, 6, 'the public split')
     """
     options = options or TableOptions()
-    if encoding is not None and encoding.get("version") != ENCODING_VERSION:
-        raise DataError(f"feature encoding version {encoding.get('version')} needs a newer sparsegnn")
+    if encoding is not None:
+        check_encoding(encoding)
     if isinstance(source, Data) or not isinstance(source, str | PathLike):
         _refuse_options(options, allowed=(), subject="a Data object")
         dataset = from_data(source)
         if encoding is not None:
             dataset.check_width(encoding)
-            dataset.class_names, dataset.encoding = list(encoding["classes"]), encoding
+            dataset.class_names = list(encoding["classes"])
+            dataset.encoding = encoding
         return dataset
     kind, path, name = _locate(source)
     raw = read_tables(path, options, encoding) if kind == "tables" else _read_arrays(kind, path, options)
@@ -68,7 +84,11 @@ def read(
             elif features.suffix.lower() == ".json":
                 attach_lists(raw, features, encoding)
             else:
-                raise DataError("--features takes a .npy or .json file; give a table with --nodes")
+                raise DataError(
+                    option("features"),
+                    " takes a .npy or .json file; give a table with ",
+                    option("nodes", ...),
+                )
     directed = options.directed or bool(encoding and encoding.get("directed"))
     with reading(path):
         dataset = to_dataset(raw, kind, name, directed and kind != "bundled", encoding)
@@ -78,7 +98,19 @@ def read(
         "source": name if kind == "bundled" else str(path.absolute()),
         "options": options.as_json(),
     }
+    dataset.files = _files(kind, path, options)
     return dataset
+
+
+def _files(kind: str, path: Path, options: TableOptions) -> list[Path]:
+    if kind == "arrays":
+        files = sorted(path.glob("*.npy"))
+    elif kind == "planetoid":
+        files = sorted(path.parent.glob("ind.*"))
+    else:
+        files = [path]
+    files += [Path(name).expanduser() for name in (options.nodes, options.features) if name is not None]
+    return [file.absolute() for file in files]
 
 
 def _locate(source: str | PathLike[str]) -> tuple[str, Path, str]:
@@ -121,6 +153,6 @@ def _read_arrays(kind: str, path: Path, options: TableOptions) -> RawGraph:
 
 
 def _refuse_options(options: TableOptions, allowed: tuple[str, ...], subject: str) -> None:
-    for option in dataclasses.fields(options):
-        if option.name not in allowed and getattr(options, option.name) != option.default:
-            raise DataError(f"--{option.name} is an option for tables, and does not apply to {subject}")
+    for field in dataclasses.fields(options):
+        if field.name not in allowed and getattr(options, field.name) != field.default:
+            raise DataError(option(field.name), f" is an option for tables, and does not apply to {subject}")

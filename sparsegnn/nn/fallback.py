@@ -43,7 +43,6 @@ def with_fallback(fast: Forward) -> Forward:
     names = [parameter.name for parameter in parameters]
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
 
-    @functools.wraps(fast)
     def forward(self: "Layer", *args: Any, **kwargs: Any) -> Any:
         reason, errors = self._fallback_reason(), []
         if reason is None:
@@ -61,6 +60,7 @@ def with_fallback(fast: Forward) -> Forward:
 
     # Dynamo limits the recompilations of a code object, so each layer needs its own.
     forward.__code__ = forward.__code__.replace(co_qualname=fast.__qualname__)
+    functools.update_wrapper(forward, fast)
     forward.__doc__ = f"{inspect.getdoc(fast)}\n\n{GRAPH_FORMS}"
     return forward  # type: ignore[return-value]
 

@@ -17,7 +17,7 @@ from sparsegnn.nn.fallback import (
     require_pyg_s_result,
     state_reason,
 )
-from sparsegnn.nn.features import Features, Pair, pair
+from sparsegnn.nn.features import Features, Pair, is_dense, pair
 from sparsegnn.nn.graphs import Graph, Parsed, is_edge_index, is_pyg_form, parse
 from sparsegnn.ops.checks import cast, check
 from sparsegnn.pattern import tracing
@@ -169,7 +169,9 @@ class Layer(pyg.Untemplated):
         adjacency.features = edge_attr
         if swapped and (form is Form.EDGES or pyg_matrix):
             require_pyg_s_result(self, graph, x, adjacency, weights)
-            if weights is not None and not (source.requires_grad and adjacency.is_linear):
+            if weights is not None and not (
+                is_dense(source) and source.requires_grad and adjacency.is_linear
+            ):
                 return adjacency.with_own_values()  # which PyG's backward may then not read
         return adjacency
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsegnn.nn.linear import Features
+from sparsegnn.nn.features import Features
 from sparsegnn.pattern import Pattern
 from sparsegnn.sparse import SparseMatrix
 from sparsegnn.train.recipes import TrainError
@@ -19,10 +19,11 @@ def sample_rows(x: Tensor) -> Tensor:
 
 
 def is_sparse(x: Tensor) -> bool:
+    """Whether x [N, F] is wide and empty enough to be faster as a sparse matrix."""
     return x.shape[1] >= SPARSE_WIDTH and int(x.count_nonzero()) < SPARSE_SHARE * x.numel()
 
 
-def compressed(x: Features) -> Features:
+def sparsify(x: Features) -> Features:
     """x as a sparse matrix, if most of it is zero."""
     if isinstance(x, SparseMatrix) or not is_sparse(x):
         return x
@@ -40,23 +41,28 @@ class Scaling(torch.nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
-        self.register_buffer("shift", torch.zeros(width))
-        self.register_buffer("scale", torch.ones(width))
+        self.register_buffer("shift", torch.zeros(width, dtype=torch.float32))
+        self.register_buffer("scale", torch.ones(width, dtype=torch.float32))
         self.register_buffer("by_row", torch.tensor(False))
 
     def fit(self, x: Tensor, normalize_rows: bool) -> "Scaling":
-        """Counts, such as bags of words, stay sparse. Other columns that leave [-1, 1] are standardised."""
+        """Choose the scaling from x [N, F], and return this module.
+
+        Counts, such as bags of words, stay sparse. Other columns that leave [-1, 1] are standardised.
+        """
         sample = sample_rows(x)
         low, high = sample.aminmax(dim=0)
         if is_sparse(sample) and low.min() >= 0:
             self.by_row.fill_(normalize_rows)
             self.scale.copy_(high.clamp(min=1))
         elif (wide := (low < -1) | (high > 1)).any():
-            spread, mean = torch.std_mean(sample[:, wide].double(), dim=0, correction=0)
-            self.shift[wide], self.scale[wide] = mean.float(), spread.where(spread > 0, 1).float()
+            std, mean = torch.std_mean(sample[:, wide].double(), dim=0, correction=0)
+            self.shift[wide] = mean.float()
+            self.scale[wide] = std.where(std > 0, 1).float()
         return self
 
     def forward(self, x: Tensor, in_place: bool = False) -> Tensor:
+        """The scaled x [N, F], in the module's dtype. With `in_place`, x itself may be overwritten."""
         x = x.to(self.shift, copy=not in_place)
         if not self.by_row:
             return x.sub_(self.shift).div_(self.scale)
@@ -73,20 +79,20 @@ class Identities(torch.nn.Module):
 
     def __init__(self, known_nodes: int) -> None:
         super().__init__()
-        self.known_nodes, self.width = known_nodes, DEGREE_BUCKETS + known_nodes
+        self.known_nodes = known_nodes
+        self.width = DEGREE_BUCKETS + known_nodes
 
     def forward(self, x: Tensor, in_place: bool = False) -> SparseMatrix:
-        """x is [N, 2], from `structure_columns`."""
-        row, which = (x >= 0).nonzero().unbind(1)
-        return SparseMatrix(
-            Pattern(row, x[row, which], (len(x), self.width)), torch.ones(len(row), device=x.device)
-        )
+        """The one-hot columns [N, width] for x [N, 2], which comes from `structure_columns`."""
+        row, slot = (x >= 0).nonzero().unbind(1)
+        ones = torch.ones_like(row, dtype=torch.float32)
+        return SparseMatrix(Pattern(row, x[row, slot], (len(x), self.width)), ones)
 
 
 def structure_columns(edge_index: Tensor, places: Tensor) -> Tensor:
     """[N, 2]: the columns of each node's degree and identity. `places` are those in training, or -1."""
     degree = torch.bincount(edge_index[1], minlength=len(places))
-    bucket = (2 * torch.log2(degree + 1.0)).long().clamp(max=DEGREE_BUCKETS - 1)
+    bucket = (2 * torch.log2(degree.float() + 1)).long().clamp(max=DEGREE_BUCKETS - 1)
     places = places.to(bucket.device)
     return torch.stack([bucket, (places + DEGREE_BUCKETS).masked_fill(places < 0, -1)], dim=1)
 

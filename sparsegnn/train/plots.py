@@ -7,14 +7,15 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from sparsegnn.train.files import atomic
-from sparsegnn.train.metrics import TITLES
+from sparsegnn.train.folder import atomic
 from sparsegnn.train.results import Result
+from sparsegnn.train.trainer import TITLES
 
 MOST_CLASSES = 20  # the rarer ones are shown as one
 _STYLE: dict[Any, Any] = {
@@ -26,18 +27,26 @@ _STYLE: dict[Any, Any] = {
     "figure.titlesize": "medium",
 }
 
+TSNE_NEIGHBOURS = 15
+TSNE_STEPS = 300
+TSNE_EXAGGERATED_STEPS = 60
+
 
 def save(path: Path, draw: Callable[..., Figure], *arguments: Any) -> None:
+    """Write the figure `draw(*arguments)` to `path`, in the style of these plots."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(), atomic(path) as draft:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         draw(*arguments).savefig(draft, dpi=130)
 
 
 def curves(result: Result) -> Figure:
-    figure, metric = Figure((10, 4), layout="constrained"), TITLES[result.metric]
+    """The losses and the validation score by epoch, with a line at the epoch that was kept."""
+    figure = Figure((10, 4), layout="constrained")
+    metric = TITLES[result.metric]
     loss, score = figure.subplots(1, 2)
     train_loss, val_loss, val_score, _ = np.array(result.history).T
-    epochs, marker = np.arange(1, len(val_loss) + 1), "." if len(val_loss) < 30 else ""
+    epochs = np.arange(1, len(val_loss) + 1)
+    marker = "." if len(val_loss) < 30 else ""
     loss.plot(epochs, train_loss, marker=marker, label="training")
     loss.plot(epochs, val_loss, marker=marker, label="validation")
     score.plot(epochs, val_score, "C1", marker=marker, label="validation")
@@ -55,8 +64,10 @@ def curves(result: Result) -> Figure:
 
 
 def confusion(result: Result) -> Figure:
+    """True against predicted class, over the test nodes."""
     shown, names = _shown_classes(result)
-    test, size = result.split.test, len(names)
+    test = result.split.test
+    size = len(names)
     counts = np.zeros((size, size), int)
     np.add.at(
         counts,
@@ -78,7 +89,7 @@ def confusion(result: Result) -> Figure:
             ha="center",
             va="center",
             color=colour,
-            size=8 + (size < 11),
+            size=9 if size < 11 else 8,
         )
     axes.set_xticks(range(size), names)
     if max(map(len, names)) > 3:
@@ -90,10 +101,12 @@ def confusion(result: Result) -> Figure:
 
 
 def embedding(result: Result, nodes: Tensor, points: Tensor) -> Figure:
+    """A scatter plot of `nodes` [n] at `points` [n, 2], coloured by class."""
     shown, names = _shown_classes(result)
     palette = matplotlib.colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])
     labels = result.dataset.data.y[nodes].numpy()
-    known, (across, up) = labels >= 0, points.numpy().T
+    known = labels >= 0
+    across, up = points.numpy().T
     colours = palette[shown[np.where(known, labels, result.logits[nodes].argmax(1).numpy())]]
     figure = Figure((8.5, 6), layout="constrained")
     axes = figure.subplots()
@@ -115,7 +128,8 @@ def embedding(result: Result, nodes: Tensor, points: Tensor) -> Figure:
 
 def _shown_classes(result: Result) -> tuple[np.ndarray, list[str]]:
     """For each class its place among those shown, and their names."""
-    names, y = [_short(name) for name in result.dataset.class_names], result.dataset.data.y.numpy()
+    names = [_short(name) for name in result.dataset.class_names]
+    y = result.dataset.data.y.numpy()
     if len(names) <= MOST_CLASSES:
         return np.arange(len(names)), names
     common = np.argsort(-np.bincount(y[y >= 0], minlength=len(names)), kind="stable")[: MOST_CLASSES - 1]
@@ -131,3 +145,36 @@ def _title(result: Result) -> str:
 def _short(name: str) -> str:
     name = " ".join(name.split())
     return name if len(name) <= 28 else name[:27] + "…"
+
+
+def tsne(x: Tensor) -> Tensor:
+    """Points [N, 2] that keep the neighbours of x [N, F].
+
+    It is a small exact t-SNE (van der Maaten and Hinton, 2008), with equal affinity among nearest neighbours,
+    that starts from the principal components.
+    """
+    count = len(x)
+    x = x - x.mean(0)
+    nearest = (
+        torch.cdist(x, x)
+        .fill_diagonal_(torch.inf)
+        .topk(min(TSNE_NEIGHBOURS, count - 1), largest=False)
+        .indices
+    )
+    affinity = x.new_zeros(count, count).scatter_(1, nearest, 1.0)
+    affinity = (affinity + affinity.T) / (2 * nearest.numel())
+    left, singular_values, _ = torch.linalg.svd(torch.nn.functional.pad(x, (0, 1)), full_matrices=False)
+    points = left[:, :2] * singular_values[:2]
+    points = points * 0.01 / points.std().clamp(min=1e-12)
+    velocity = x.new_zeros(count, 2)
+    for step in range(TSNE_STEPS):
+        exaggeration = 8 if step < TSNE_EXAGGERATED_STEPS else 1
+        norms = points.square().sum(1, True)
+        ones = x.new_ones(count, 1)
+        # 1 / (1 + squared distance), as one product
+        kernel = torch.cat([points, norms + 1, ones], 1) @ torch.cat([-2 * points, ones, norms], 1).T
+        kernel.reciprocal_().fill_diagonal_(0)
+        pull = torch.add(affinity, kernel, alpha=-1 / (exaggeration * float(kernel.sum()))).mul_(kernel)
+        velocity = 0.85 * velocity + count / 2 * (pull @ points - pull.sum(1, True) * points)
+        points = points + velocity
+    return points

@@ -1,18 +1,30 @@
-"""Recipes: a model and how to train it, as plain data. Nothing here imports torch."""
+"""What to train and how, as plain data that is checked when it is made. Nothing here imports torch."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
+from sparsegnn.data.errors import UserError, option
 
-class TrainError(ValueError):
-    """A job that cannot be done as asked. The message names the cause."""
+AUTO_SECONDS = 240.0
+DEFAULT_FANOUT = 10
+
+
+class TrainError(UserError):
+    """A job that cannot be done as asked. The message is one line that names the cause."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Saved runs store these fields, so a new field's default must keep the old behaviour."""
+    """A model and how to train it. `RECIPES` holds the named ones, and `fit` overrides any field by keyword.
+
+    Saved runs store these fields, so a new field's default must keep the old behaviour.
+
+    >>> Recipe(model="sage", layers=3, hidden=64, residual=True).name
+    'residual sage 3x64'
+    """
 
     model: str
     hidden: int = 16  # over all heads
@@ -38,13 +50,18 @@ class Recipe:
             value = getattr(self, name)
             if value is not None and not low <= value < high:
                 limit = f" and below {high}" if high < math.inf else ""
-                raise TrainError(f"{name} must be at least {low}{limit}, not {value}")
+                raise TrainError(option(name), f" must be at least {low}{limit}, not {value}")
         if self.select not in ("loss", "score"):
             raise TrainError(f"select must be 'loss' or 'score', not {self.select!r}")
         if self.model in ATTENTION and self.hidden % self.heads:
-            raise TrainError(f"hidden ({self.hidden}) must be a multiple of heads ({self.heads})")
+            raise TrainError(
+                option("hidden"),
+                f" ({self.hidden}) must be a multiple of ",
+                option("heads"),
+                f" ({self.heads})",
+            )
         if self.residual and self.model not in STACKED:
-            raise TrainError(f"residual applies to {', '.join(STACKED)}, not to {self.model}")
+            raise TrainError(option("residual"), f" applies to {', '.join(STACKED)}, not to {self.model}")
         if self.learn_edges and self.model == "mlp":
             raise TrainError("mlp does not use the edges, so it cannot learn their weights")
 
@@ -55,6 +72,7 @@ class Recipe:
 
     @property
     def name(self) -> str:
+        """The model with its depth and width, as in "gcn 2x16"."""
         return f"{'residual ' if self.residual else ''}{self.model} {self.layers}x{self.hidden}"
 
 
@@ -129,3 +147,56 @@ def candidates(model: str, dataset: str = "", **overrides: Any) -> list[Recipe]:
     if model not in RECIPES:
         raise TrainError(f"unknown model {model!r}; choose from auto, {', '.join(RECIPES)}")
     return [replace(RECIPES[model], **PER_DATASET.get((model, dataset.lower()), {}) | given)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `fit` that decide its result. A job can be resumed only with the same ones."""
+
+    model: str
+    runs: int = 1
+    seed: int = 0
+    batch_size: int | None = None
+    fanout: Sequence[int] | None = None
+    time_budget: float | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in ("runs", "batch_size", "time_budget"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise TrainError(option(name), f" must be above 0, not {value}")
+        if not 0 <= self.seed < 2**32:
+            raise TrainError(option("seed"), f" must be from 0 to {2**32 - 1}, not {self.seed}")
+        if self.fanout is not None:
+            if self.batch_size is None:
+                raise TrainError(option("fanout"), " needs ", option("batch_size"))
+            if not self.fanout or not all(count == -1 or 0 < count < 2**31 for count in self.fanout):
+                raise TrainError(
+                    f"a fanout is a count per layer, or -1 for all neighbours, not {list(self.fanout)}"
+                )
+            if self.overrides.get("layers") not in (None, len(self.fanout)):
+                raise TrainError(
+                    option("fanout"), f" needs one count for each of the {self.overrides['layers']} layers"
+                )
+        self.recipes()
+
+    @property
+    def neighbours(self) -> list[int]:
+        """How many neighbours each hop samples. Empty in full-batch training."""
+        if self.batch_size is None:
+            return []
+        return list(self.fanout or [DEFAULT_FANOUT] * (self.overrides.get("layers") or 2))
+
+    @property
+    def seconds(self) -> float | None:
+        """The time that a run may spend on epochs."""
+        return self.time_budget or (AUTO_SECONDS if self.model == "auto" else None)
+
+    def recipes(self, dataset: str = "") -> list[Recipe]:
+        """The recipes to try, in order, with the overrides and any published changes for the graph `dataset`."""
+        depth = {"layers": len(self.neighbours)} if self.neighbours else {}
+        return candidates(self.model, dataset, **self.overrides | depth)
+
+    def flat(self) -> dict[str, Any]:
+        """The options by name, as `fit` takes them."""
+        return {name: value for name, value in vars(self).items() if name != "overrides"} | self.overrides
