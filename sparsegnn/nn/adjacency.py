@@ -255,7 +255,7 @@ class Adjacency:
         if addend is not None and not (
             addend.dtype == x.dtype
             and addend.device == x.device
-            and addend.shape in (x.shape[1:], (rows, x.shape[1]))
+            and addend.shape == (x.shape[1:] if addend.dim() == 1 else (rows, x.shape[1]))
         ):
             return self._product(values, x, None) + addend
         if self.reduce == "sum":

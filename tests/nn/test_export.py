@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -52,10 +53,12 @@ def model(kind, cases):
     return (accelerate(layers, strict=True) if kind == "swapped" else layers).float().eval()
 
 
-def through_onnx(module, example, shapes):
+def through_onnx(module, example, shapes, optimize=True):
     onnxruntime = pytest.importorskip("onnxruntime")
-    program = torch.onnx.export(module, example, dynamic_shapes=shapes, verbose=False)
-    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    program = torch.onnx.export(module, example, dynamic_shapes=shapes, optimize=optimize, verbose=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 4
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
 
     def run(*tensors):
         feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), tensors, strict=True)}
@@ -92,7 +95,16 @@ ALL = [(name, {}) for name in LAYERS] + VARIANTS
     ("kind", "cases"), [("swapped", ALL), ("imported", ALL)], ids=["swapped", "imported"]
 )
 def test_every_layer(kind, cases, exporter):
+    if exporter is through_onnx:  # whose optimiser takes a minute over so large a model
+        exporter = partial(through_onnx, optimize=False)
     assert_same_on_other_graphs(model(kind, cases), exporter)
+
+
+def test_onnx_sums_repeated_targets_on_several_threads():
+    module = accelerate(pyg.GCN(WIDTH, 32, 2)).eval()
+    program = through_onnx(module, inputs(11, 40)[:2], ({0: NODES}, {1: EDGES}))
+    x, edge_index, _ = inputs(20, 200_000)
+    torch.testing.assert_close(program(x, edge_index)[0], module(x, edge_index), rtol=1e-3, atol=1e-4)
 
 
 class Bipartite(torch.nn.Module):
