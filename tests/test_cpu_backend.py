@@ -111,7 +111,7 @@ for name in sys.argv[1:]:
         results.append([out, *torch.autograd.grad(out, x, x)])
     for got, wanted in zip(*results):
         assert (got - wanted).norm() <= (1e-5 if dtype == "float32" else 2e-2) * wanted.norm()
-print(sum(not kernel.cache_hits for kernel in compiler._alive))
+print(compiler.counts["compiled"])
 """
 
 
@@ -136,11 +136,7 @@ def test_processes_share_an_empty_cache_and_the_next_compiles_nothing(tmp_path):
 
 def test_with_nowhere_to_cache(tmp_path):
     (tmp_path / "file").touch()
-    nowhere = {
-        "NUMBA_CACHE_DIR": str(tmp_path / "file" / "cache"),
-        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
-    }
-    assert compiled_kernels(start("float32,1,3", **nowhere)) > 0
+    assert compiled_kernels(start("float32,1,3", NUMBA_CACHE_DIR=str(tmp_path / "file" / "cache"))) > 0
 
 
 def test_a_cpu_with_only_the_baseline_instructions(tmp_path):
