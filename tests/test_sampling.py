@@ -1,3 +1,4 @@
+import copy
 import itertools
 from collections import Counter
 
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import is_undirected, k_hop_subgraph, trim_to_layer
 
+import sparsegnn
 from sparsegnn.data import NeighborLoader
 
 
@@ -93,12 +95,44 @@ def test_a_seed_repeats_the_draws_and_no_two_batches_share_them(workers, own_gen
     assert len(set(map(tuple, first))) == 8
 
 
-def test_spawned_workers_draw_what_forked_ones_do():
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_spawned_workers_draw_what_forked_ones_do(own_generator):
     def epoch(method):
         torch.manual_seed(0)
-        return drawn(NeighborLoader(graph(), [2], [0, 1], num_workers=1, multiprocessing_context=method))
+        options = {"generator": torch.Generator().manual_seed(1), "shuffle": True} if own_generator else {}
+        return drawn(
+            NeighborLoader(graph(), [2], [0, 1], num_workers=1, multiprocessing_context=method, **options)
+        )
 
     assert epoch("spawn") == epoch(None)
+
+
+def test_a_copy_of_a_loader_keeps_its_generator():
+    loader = NeighborLoader(graph(), [2], [0, 1], generator=torch.Generator().manual_seed(1), shuffle=True)
+    assert drawn(copy.deepcopy(loader)) == drawn(loader)
+
+
+@pytest.mark.parametrize("replace", [False, True])
+@pytest.mark.parametrize("fanouts", [[3, 20, 1], [-1, 2], [0, 2], []], ids=str)
+@pytest.mark.parametrize("ordered", [False, True])
+def test_the_fallback_draws_what_the_kernels_draw(replace, fanouts, ordered):
+    data = graph().sort(sort_by_row=False) if ordered else graph()
+
+    def epoch(backend):
+        torch.manual_seed(0)
+        with sparsegnn.use_backend(backend):
+            return [
+                (
+                    b.n_id.tolist(),
+                    b.e_id.tolist(),
+                    b.edge_index.tolist(),
+                    b.num_sampled_nodes,
+                    b.num_sampled_edges,
+                )
+                for b in NeighborLoader(data, fanouts, [5, 0, 199, 5, 7, 1], replace=replace, batch_size=4)
+            ]
+
+    assert epoch("reference") == epoch("cpu")
 
 
 def test_input_id_follows_masks_and_indices():

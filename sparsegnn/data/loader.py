@@ -1,7 +1,9 @@
 """PyG's `NeighborLoader`, on a sampler that needs no compiled extension."""
 
 import operator
+import pickle
 from collections.abc import Sequence
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
@@ -73,6 +75,21 @@ class NeighborLoader(torch_geometric.loader.NeighborLoader):
             torch.from_numpy(np.array(index, np.int64)) if isinstance(index, list) else index
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        if get_spawning_popen() is not None and self.generator is not None:
+            # By value: a generator pickles a temporary tensor, whose shared memory would be closed before the
+            # new process could open it.
+            holders = {name: state.pop(name) for name in ("generator", "sampler", "batch_sampler")}
+            state["_by_value"] = pickle.dumps(holders)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "_by_value" in state:
+            self.__dict__.update(pickle.loads(self.__dict__.pop("_by_value")))
+        self.node_sampler.generator = self.generator
+
 
 class _Sampler(BaseSampler):
     def __init__(
@@ -89,10 +106,10 @@ class _Sampler(BaseSampler):
         self.fanouts, self.replace, self.both_ways, self.generator = fanouts, replace, both_ways, generator
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"generator": None}
+        return vars(self) | {"generator": None}  # the loader brings it along
 
     def sample_from_nodes(self, index: NodeSamplerInput, **_: Any) -> SamplerOutput:
-        seeds = _seeds(index.node, len(self.sampler.indptr) - 1).numpy().reshape(-1)
+        seeds = _seeds(index.node, self.sampler.num_nodes).numpy().reshape(-1)
         # Workers hold equal copies of the generator, but DataLoader has seeded each worker's default from it.
         generator = None if torch.utils.data.get_worker_info() else self.generator
         key = int(torch.randint(2**63 - 1, (), generator=generator, device="cpu"))

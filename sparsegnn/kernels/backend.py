@@ -12,12 +12,16 @@ Callers have checked all shapes, dtypes and devices. Tensors may have any stride
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sparsegnn.kernels import dropout
+from sparsegnn.kernels import dropout, sampling
 from sparsegnn.kernels.entries import Csr, Entries
+from sparsegnn.kernels.sampling import InEdges, Sample, Scratch
+from sparsegnn.kernels.storage import explains_wrappers
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -31,8 +35,13 @@ class Backend(ABC):
     def accepts(self, device: torch.device) -> bool:
         return True
 
+    def obstacle(self, device: torch.device) -> str | None:
+        """Why this installation cannot run the kernels on a device that they accept, or None if it can."""
+        return None
+
     # Structure
 
+    @explains_wrappers
     def copy_indices(
         self, row: Tensor, col: Tensor, shape: tuple[int, int]
     ) -> tuple[Tensor, Tensor, int] | None:
@@ -60,6 +69,18 @@ class Backend(ABC):
 
     def _counts(self, entries: Entries) -> Tensor:
         return entries.csr.indptr.diff()
+
+    def sample_neighbors(
+        self,
+        graph: InEdges,
+        seeds: np.ndarray,
+        fanouts: Sequence[int],
+        replace: bool,
+        key: int,
+        scratch: Scratch,
+    ) -> Sample:
+        """Draw `fanouts[k]` edges, or all for -1, into each node that hop k starts from. All on the host."""
+        return sampling.sample_neighbors(graph, seeds, fanouts, replace, key, scratch)
 
     # Products. With scales, entry e = (i, j) has the coefficient row_scale[i] * values[e] * col_scale[j].
 
@@ -107,6 +128,7 @@ class Backend(ABC):
     # Maxima and minima. Features are float32 or float64 here, so that backward can find the winners again.
     # A gate compares own[i] with other[j], feature by feature. It is open where
     # own[i] == gate_values[e] * other[j], or, when `flipped`, where gate_values[e] * own[i] == other[j].
+    # A closed gate multiplies its term by 0, so a NaN gets through it, as in the backward of `scatter_reduce`.
 
     @abstractmethod
     def extremum(self, entries: Entries, values: Tensor | None, x: Tensor, largest: bool) -> Tensor:
@@ -144,6 +166,7 @@ class Backend(ABC):
     #   "gatv2"  att . leaky_relu(a[i] + b[j])    a [N, H, F], b [M, H, F], att [H, F]; v is None and means b
     # `bias` is [E] or [E, H]. `seed` is an int64 scalar on the device, or None for no dropout.
     # `stats` is [N, 2, H]: each row's top score (at least finfo.min), and its sum of exp(score - top).
+    # A score of +inf or NaN makes that sum NaN, and with it every weight of its row and head.
 
     @abstractmethod
     def gatv2_scores(self, entries: Entries, a: Tensor, b: Tensor, att: Tensor, slope: float) -> Tensor:
@@ -159,13 +182,18 @@ class Backend(ABC):
         """The gradients of `gatv2_scores` for `a`, `b` and `att`."""
         by_row = self.gatv2_slopes(entries, grad, a, b, slope)
         by_col = self.gatv2_slopes(entries.T, grad, b, a, slope)
-        d_att = (by_row * a).sum(0) + (by_col * b).sum(0)  # as leaky_relu(z) = z * leaky_relu'(z)
+        # leaky_relu(z) = z * leaky_relu'(z). A node without entries takes no part, even if it is not finite.
+        row_terms = torch.where(self._counts(entries)[:, None, None] > 0, by_row * a, 0)
+        col_terms = torch.where(self._counts(entries.T)[:, None, None] > 0, by_col * b, 0)
+        d_att = row_terms.sum(0) + col_terms.sum(0)
         return (by_row * att).to(a.dtype), (by_col * att).to(b.dtype), d_att
 
+    @explains_wrappers
     def edge_softmax(self, entries: Entries, scores: Tensor) -> Tensor:
         """The softmax of [E, H] scores within each row; zeros for a row whose scores are all -inf."""
         return self._weights(entries, scores, self._stats(entries, scores))
 
+    @explains_wrappers
     def attention(
         self,
         entries: Entries,
@@ -187,6 +215,7 @@ class Backend(ABC):
             weights = weights * dropout.factors(seed, p, weights)
         return self.spmm(entries, weights, b if v is None else v), stats
 
+    @explains_wrappers
     def attention_backward(
         self,
         entries: Entries,

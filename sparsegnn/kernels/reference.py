@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsegnn.kernels.backend import Backend, sum_dtype
 from sparsegnn.kernels.entries import Entries
+from sparsegnn.kernels.storage import explains_wrappers
 
 Terms = Callable[[slice], Tensor]  # from a run of entries to one row of numbers for each
 
@@ -70,6 +71,7 @@ class Reference(Backend):
         counts = torch.zeros(entries.shape[0], dtype=torch.int32, device=row.device)
         return counts.index_add(0, row, torch.ones_like(row, dtype=torch.int32))
 
+    @explains_wrappers
     def spmm(
         self,
         entries: Entries,
@@ -84,6 +86,7 @@ class Reference(Backend):
         out = _times(out, row_scale)
         return (out if addend is None else out + addend).to(x.dtype)
 
+    @explains_wrappers
     def sddmm(
         self,
         entries: Entries,
@@ -96,6 +99,7 @@ class Reference(Backend):
         out = self._sum_features(entries, a, lambda run: _gather(a, row[run]) * _gather(b, col[run]))
         return _times(_times(out, _pick(row_scale, row)), _pick(col_scale, col))
 
+    @explains_wrappers
     def extremum(self, entries: Entries, values: Tensor | None, x: Tensor, largest: bool) -> Tensor:
         rows = entries.shape[0]
         out = torch.full(
@@ -108,6 +112,7 @@ class Reference(Backend):
             out = out.scatter_reduce(0, index, terms, "amax" if largest else "amin")
         return torch.where(self._counts(entries).reshape((rows, *ones)) > 0, out, 0)
 
+    @explains_wrappers
     def gated_spmm(
         self,
         entries: Entries,
@@ -122,10 +127,11 @@ class Reference(Backend):
         source = torch.ones_like(other) if x is None else x
 
         def terms(run: slice) -> Tensor:
-            return torch.where(is_open(run), _times(_gather(source, entries.col[run]), values, run), 0)
+            return is_open(run) * _times(_gather(source, entries.col[run]), values, run)
 
         return self._sum_rows(entries, own, terms)
 
+    @explains_wrappers
     def gated_sddmm(
         self,
         entries: Entries,
@@ -139,10 +145,11 @@ class Reference(Backend):
         is_open = _gate(entries, gate_values, own, other, flipped)
 
         def terms(run: slice) -> Tensor:
-            return torch.where(is_open(run), _gather(a, entries.row[run]) * _gather(b, entries.col[run]), 0)
+            return is_open(run) * (_gather(a, entries.row[run]) * _gather(b, entries.col[run]))
 
         return self._sum_features(entries, a, terms)
 
+    @explains_wrappers
     def gatv2_scores(self, entries: Entries, a: Tensor, b: Tensor, att: Tensor, slope: float) -> Tensor:
         def terms(run: slice) -> Tensor:
             sums = _gather(a, entries.row[run]) + _gather(b, entries.col[run])
@@ -150,6 +157,7 @@ class Reference(Backend):
 
         return self._sum_features(entries, a, terms)
 
+    @explains_wrappers
     def gatv2_slopes(self, entries: Entries, grad: Tensor, a: Tensor, b: Tensor, slope: float) -> Tensor:
         def terms(run: slice) -> Tensor:
             rising = _gather(a, entries.row[run]) + _gather(b, entries.col[run]) > 0

@@ -1,6 +1,7 @@
 """Which backend serves a device."""
 
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -9,8 +10,9 @@ from importlib.util import find_spec
 
 import torch
 
+from sparsegnn.kernels import reference
 from sparsegnn.kernels.backend import Backend
-from sparsegnn.kernels.reference import DIFFERENTIABLE
+from sparsegnn.kernels.forking import loading
 
 _MODULES = {"reference": "reference", "cpu": "cpu", "triton": "cuda"}
 
@@ -25,16 +27,37 @@ chosen = _Choice()
 
 @cache
 def backend_named(name: str, device: torch.device) -> Backend:
-    """The backend of that name, or with an empty name the device's default."""
-    if name == DIFFERENTIABLE.name:
-        return DIFFERENTIABLE
-    if not name:
-        has_triton = device.type == "cuda" and find_spec("triton") is not None
-        name = "cpu" if device.type == "cpu" else "triton" if has_triton else "reference"
-    backend: Backend = import_module(f"sparsegnn.kernels.{_MODULES[name]}").BACKEND
-    if not backend.accepts(device):
-        raise ValueError(f"the {name!r} backend cannot run on tensors on {device}")
-    return backend
+    """The backend of that name, or with an empty name the device's default.
+
+    One that this installation cannot run gives way to the plain-torch kernels, with one warning.
+    """
+    if name == reference.DIFFERENTIABLE.name:
+        return reference.DIFFERENTIABLE
+    with loading:
+        wanted = name or _default_name(device)
+        try:
+            backend: Backend = import_module(f"sparsegnn.kernels.{_MODULES[wanted]}").BACKEND
+        except ImportError as error:
+            if name:
+                raise
+            return _fall_back(wanted, f"they cannot be imported ({error})")
+        if not backend.accepts(device):
+            raise ValueError(f"the {wanted!r} backend cannot run on tensors on {device}")
+        obstacle = backend.obstacle(device)
+        return backend if obstacle is None else _fall_back(wanted, obstacle)
+
+
+def _default_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "cpu"
+    return "triton" if device.type == "cuda" and find_spec("triton") is not None else "reference"
+
+
+@cache
+def _fall_back(name: str, reason: str) -> Backend:
+    message = f"sparsegnn uses slower plain-torch kernels in place of its {name!r} kernels, since {reason}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return reference.BACKEND
 
 
 def backend_for(device: torch.device) -> Backend:

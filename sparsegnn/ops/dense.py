@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegnn.kernels import chosen
+from sparsegnn.kernels import backend_named, chosen, is_wrapper
 from sparsegnn.kernels.cpu import dropout as hashed
 from sparsegnn.kernels.cpu import lanes, memory
 from sparsegnn.kernels.cpu.matmul import matmul, transposed_matmul
@@ -21,7 +21,13 @@ _LEAST_SUM = 1 << 20  # numbers
 
 
 def _is_eager_cpu(x: Tensor) -> bool:
-    return not (tracing() or transformed()) and x.is_cpu and x.is_floating_point()
+    return (
+        not (tracing() or transformed())
+        and x.is_cpu
+        and x.is_floating_point()
+        and not is_wrapper(x)
+        and backend_named("", x.device).name == "cpu"
+    )
 
 
 def dropout(x: Tensor, p: float) -> Tensor:
@@ -106,6 +112,7 @@ def add(x: Tensor, addend: Tensor) -> Tensor:
         _is_eager_cpu(x)
         and x.numel() >= _LEAST_SUM
         and x.dtype == addend.dtype
+        and not is_wrapper(addend)
         and addend.shape in (x.shape, x.shape[1:])
     ):
         return _Add.apply(x, addend)

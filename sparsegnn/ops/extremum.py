@@ -22,6 +22,7 @@ def _extremum_backward(
     gate = (None if values is None else values.detach(), out.detach(), x.detach(), False)
     with torch.no_grad():
         ties = _GATED_SPMM(structure, None, None, *gate).clamp_min_(1)
+        ties = torch.where(out.isnan(), out, ties)  # no term won there, and all get NaN
     return *_gated_spmm_backward(structure, needs, grad / ties, values, x, *gate)[:2], None
 
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from sparsegnn.kernels import sum_dtype
+from sparsegnn.kernels.cpu import gustavson
 from sparsegnn.pattern import AnyStructure, Pattern, Structure, structure_of, transformed
 from sparsegnn.pattern.modes import is_batched_gradient
-from sparsegnn.sparse import gustavson
+from sparsegnn.pattern.structure import check_size
 from sparsegnn.sparse.coalescing import merge_of
 from sparsegnn.sparse.formats import is_diagonal, on_cpu_kernels, unchecked
 from sparsegnn.sparse.matrix import SparseMatrix, require_matrix, val_like
@@ -45,7 +46,7 @@ def spspmm(A: SparseMatrix, B: SparseMatrix) -> SparseMatrix:
     wide = sum_dtype(dtype) if dtype.is_floating_point else dtype
     left, right = A.val.to(wide), B.val.to(wide)
     if dtype.is_floating_point and on_cpu_kernels(a) and on_cpu_kernels(b) and _row_fits(a, b):
-        c = for_pair("product", a, b, lambda: gustavson.structure_of_product(a, b))
+        c = for_pair("product", a, b, lambda: _structure_of_product(a, b))
         val = _Derivative.apply((a, b, c), 2, left, right)
     else:
         c, in_a, in_b, in_c = for_pair("terms", a, b, lambda: _terms(a, b))
@@ -56,6 +57,15 @@ def spspmm(A: SparseMatrix, B: SparseMatrix) -> SparseMatrix:
 def _row_fits(a: Structure, b: Structure) -> bool:
     """Whether a dense row of C, which the kernels need, is in proportion to the operands."""
     return b.shape[1] <= 64 * (a.nnz + b.nnz) + 2**20
+
+
+def _structure_of_product(a: Structure, b: Structure) -> Structure:
+    shape = (a.shape[0], b.shape[1])
+    row, csr = gustavson.product_entries(a, b, lambda nnz: check_size(shape, nnz))
+    c = Structure.of(row, csr.indices, shape)
+    c.derived("csr", lambda: csr)
+    c.derived("merge", lambda: None)  # sorted and distinct already
+    return c
 
 
 def _terms(a: AnyStructure, b: AnyStructure) -> tuple[Any, Tensor, Tensor, Tensor]:

@@ -111,6 +111,7 @@ def forward(
                         weight = where(survivors(seed, entry, head, threshold, per_head), weight, 0)
                     mixed = fma(mixed, fade, weight * value)
 
+                total = total + (top - top)  # NaN for a top score of +inf, whose weight was taken to be 1
                 store(out, (row * heads + head) * width, mixed * (_inverse(total) * real(rescale)))
                 store(stats, row * 2 * heads + head, top)
                 store(stats, (row * 2 + 1) * heads + head, total)
@@ -180,7 +181,7 @@ def backward(
                     weight = exp(score - load(summary, place, per_head)) * load(summary, place + heads, per_head)
                     kept = weight
                     if seed is not None:
-                        kept = where(survivors(seed, entry, head, threshold, per_head), weight * real(rescale), 0)
+                        kept = weight * where(survivors(seed, entry, head, threshold, per_head), real(rescale), 0)
                     d_score = kept * head_sums(features * gathered) - weight * load(summary, place + 2 * heads, per_head)
                     if d_scores is not None:
                         store(d_scores, entry * heads + head, d_score)

@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 
+import numba
+import numpy as np
 import torch
 from torch import Tensor
 
 from sparsegnn.kernels import dropout
 from sparsegnn.kernels.backend import Backend, sum_dtype
-from sparsegnn.kernels.cpu import attention, indices, products
+from sparsegnn.kernels.cpu import attention, indices, products, sampling
 from sparsegnn.kernels.cpu.constants import in_csr_order
 from sparsegnn.kernels.cpu.frames import words
 from sparsegnn.kernels.cpu.memory import empty
 from sparsegnn.kernels.cpu.schedule import Hubs, heads_per_tile, over_rows, plan, tiles
 from sparsegnn.kernels.cpu.threads import launch, spread
 from sparsegnn.kernels.entries import Csr, Entries
+from sparsegnn.kernels.sampling import InEdges, Sample, Scratch
 
 Maybe = Tensor | None
 
@@ -75,6 +78,9 @@ class Cpu(Backend):
     def accepts(self, device: torch.device) -> bool:
         return device.type == "cpu"
 
+    def obstacle(self, device: torch.device) -> str | None:
+        return "NUMBA_DISABLE_JIT is set" if numba.config.DISABLE_JIT else None
+
     def copy_indices(
         self, row: Tensor, col: Tensor, shape: tuple[int, int]
     ) -> tuple[Tensor, Tensor, int] | None:
@@ -107,6 +113,17 @@ class Cpu(Backend):
         out = empty(entries.shape[:1], dtype)
         launch((indices.count_power,), (entries.csr.indptr, exponent, out), entries.shape[0])
         return out
+
+    def sample_neighbors(
+        self,
+        graph: InEdges,
+        seeds: np.ndarray,
+        fanouts: Sequence[int],
+        replace: bool,
+        key: int,
+        scratch: Scratch,
+    ) -> Sample:
+        return sampling.sample_neighbors(graph, seeds, fanouts, replace, key, scratch)
 
     def spmm(
         self,

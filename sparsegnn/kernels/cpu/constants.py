@@ -13,6 +13,7 @@ from sparsegnn.kernels.cpu.frames import words
 from sparsegnn.kernels.cpu.memory import empty
 from sparsegnn.kernels.cpu.threads import launch, spread
 from sparsegnn.kernels.entries import Entries
+from sparsegnn.kernels.storage import is_wrapper
 
 _LEAST_ENTRIES = 1 << 19  # fewer values than this are gathered from the cache
 _PATIENCE = 3  # calls before a copy is likely to repay its making
@@ -21,6 +22,8 @@ _PATIENCE = 3  # calls before a copy is likely to repay its making
 def in_csr_order(entries: Entries, values: Tensor) -> Tensor | None:
     """`values` by CSR position, if this very tensor keeps coming back unchanged; else None."""
     if entries.nnz < _LEAST_ENTRIES or values.requires_grad or (order := entries.csr.order) is None:
+        return None
+    if is_wrapper(values):
         return None
     last = entries.derived("constant values", WeakTensorKeyDictionary)  # its one item dies with the tensor
     calls, copy, ordered = last.get(values, (0, None, None))

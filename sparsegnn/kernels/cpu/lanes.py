@@ -174,10 +174,10 @@ def prefetch(builder: ir.IRBuilder, pointer: ir.Value, size: int) -> None:
 
 
 def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """exp(x) for x up to 80, as 2^n * exp(r) with |r| <= ln(2) / 2. Results near underflow become 0."""
+    """exp(x) as 2^n * exp(r) with |r| <= ln(2) / 2. Results near underflow become 0."""
     kind = x.type
-    bits, mantissa, degree, floor = (
-        (32, 23, 6, -80.0) if kind.element == ir.FloatType() else (64, 52, 13, -700.0)
+    bits, mantissa, degree, floor, ceiling = (
+        (32, 23, 6, -80.0, 89.0) if kind.element == ir.FloatType() else (64, 52, 13, -700.0, 710.0)
     )
     words = ir.VectorType(ir.IntType(bits), kind.count)
     magic = _filled(kind, 1.5 * 2**mantissa)  # adding it leaves round(.) in the low bits
@@ -186,13 +186,16 @@ def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     # ln(2) in two parts, the first short enough for its product with n to be exact
     r = fma(builder, n, _filled(kind, -0.693359375), x)
     r = fma(builder, n, _filled(kind, 2.121944400546905827679e-4), r)
-    series = _filled(kind, 1 / math.factorial(degree))
+    # 2 * exp(r) and 2^(n - 1), since 2^n itself overflows before the result does
+    series = _filled(kind, 2 / math.factorial(degree))
     for power in reversed(range(degree)):
-        series = fma(builder, series, r, _filled(kind, 1 / math.factorial(power)))
+        series = fma(builder, series, r, _filled(kind, 2 / math.factorial(power)))
     exponent = builder.shl(builder.bitcast(shifted, words), _filled(words, mantissa))
-    scale = builder.bitcast(builder.add(exponent, builder.bitcast(_filled(kind, 1.0), words)), kind)
+    scale = builder.bitcast(builder.add(exponent, builder.bitcast(_filled(kind, 0.5), words)), kind)
     tiny = builder.fcmp_ordered("<", x, _filled(kind, floor))
-    return builder.select(tiny, _filled(kind, 0.0), builder.fmul(series, scale))
+    huge = builder.fcmp_ordered(">", x, _filled(kind, ceiling))
+    result = builder.select(huge, _filled(kind, math.inf), builder.fmul(series, scale))
+    return builder.select(tiny, _filled(kind, 0.0), result)
 
 
 def _mix(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:

@@ -61,7 +61,8 @@ def product(tile_heads: int, tile_width: int, whole: bool, counting: bool, flipp
                         if own is not None:
                             theirs = load(other, col * stride + offset, tile)
                             gate = load_or(gate_values, slot, per_head, one)
-                            term = where(gate * reference == theirs if flipped else reference == gate * theirs, term, 0)
+                            is_open = gate * reference == theirs if flipped else reference == gate * theirs
+                            term = term * where(is_open, 1, 0)
                         weight = load_or(col_scale, col, scalar, one)
                         if dots is not None:
                             dot = head_sums(mine * term) * weight

@@ -38,12 +38,15 @@ from sparsegnn.kernels.cpu.frames import (
     Frame,
     layout,
 )
+from sparsegnn.kernels.forking import is_forked_child
+from sparsegnn.kernels.storage import has_memory, in_memory
 
 ROW_COST = 4  # what starting and storing a row costs, in entries
 _WORK_PER_THREAD = 1 << 19  # numbers to touch; less does not repay moving them between cores
 
 _code: dict[tuple[Any, ...], int] = {}
 _contiguous, _address, _is_negated = Tensor.contiguous, Tensor.data_ptr, Tensor.is_neg
+_offset = Tensor.storage_offset
 _dtype = attrgetter("dtype")
 
 
@@ -116,10 +119,12 @@ def _entry_point() -> Any:
 
 
 def _torch_openmp() -> Any:
-    """`GOMP_parallel` of the very runtime that torch loaded, whose threads are already awake."""
-    if sys.platform != "linux":
+    """`GOMP_parallel` of the very runtime that torch calls, whose threads are already awake."""
+    if sys.platform != "linux" or is_forked_child():
         return None
     region = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    # The loader binds torch to the global scope first, where LD_PRELOAD puts Intel's or LLVM's runtime.
+    region = region and getattr(ctypes.CDLL(None), "GOMP_parallel", region)
     if region is not None:
         region.argtypes, region.restype = (
             [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint],
@@ -169,26 +174,16 @@ def launch(
             return launch(kernel, wide, rows, blocks, work, indptr, first_block)
         code = _code[key] = build((kernel, int, int, int, *kinds(key[2:])))
     places = tuple(map(_address, tensors))
-    if (0 in places and any(x.numel() and not x.data_ptr() for x in tensors)) or any(
-        map(_is_negated, tensors)
-    ):
-        return launch(kernel, list(map(_in_memory, arguments)), rows, blocks, work, indptr, first_block)
+    may_lack_memory = 0 in places or any(map(_offset, tensors))
+    if (may_lack_memory and not all(map(has_memory, tensors))) or any(map(_is_negated, tensors)):
+        written_out = [in_memory(x) if isinstance(x, Tensor) else x for x in arguments]
+        return launch(kernel, written_out, rows, blocks, work, indptr, first_block)
     frame, starts = Frame(), 0 if indptr is None else indptr.data_ptr()
     pack(frame, 8 * KERNEL, code, rows, blocks, first_block, starts, *pick_words((*arguments, *places)))
     if work < 2 * _WORK_PER_THREAD:
         _entry_point()(frame)
     else:
         _run(frame, min(work // _WORK_PER_THREAD, blocks))
-
-
-def _in_memory(x: Argument) -> Argument:
-    """Write out the zeros and the negations that autograd only marks."""
-    if not isinstance(x, Tensor):
-        return x
-    x = torch.zeros(x.shape, dtype=x.dtype, device=x.device) if x._is_zerotensor() else x.resolve_neg()
-    if x.numel() and not x.data_ptr():
-        raise TypeError(f"a {type(x).__name__} without memory of its own cannot be computed on")
-    return x
 
 
 def _run(frame: Any, useful: int) -> None:

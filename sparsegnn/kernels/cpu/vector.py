@@ -85,7 +85,7 @@ def where(mask: Any, a: Any, b: Any) -> Any:
 
 
 def exp(x: Any) -> Any:
-    """For x up to 80."""
+    """e to the power x. Results near underflow become 0."""
 
 
 _lanewise(operator.add, 2, ir.IRBuilder.fadd)

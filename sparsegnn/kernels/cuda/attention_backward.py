@@ -30,7 +30,7 @@ from sparsegnn.kernels.cuda.blocks import (
 )
 from sparsegnn.kernels.cuda.rows import parts_for, reduce_rows
 from sparsegnn.kernels.cuda.scores import Formula, biased, dropped, keys_of, score_gradient, score_of
-from sparsegnn.kernels.cuda.tiles import launch
+from sparsegnn.kernels.cuda.tiles import dense, launch
 from sparsegnn.kernels.cuda.work import Work
 
 
@@ -138,7 +138,7 @@ def attend_backward(
     """The gradients for `a`, `b`, and `v` or `att`. `d_scores` is filled if it is given."""
     _, a, b, v, att, *_ = formula
     assert a is not None and b is not None
-    tile, arguments, grad = formula.tile("gradient", out), formula.arguments(), grad.contiguous()
+    tile, arguments, upstream = formula.tile("gradient", out), formula.arguments(), dense(grad)
     summary = stats.new_empty(stats.shape[0], 4, tile.heads)
 
     d_a = a.new_empty(a.shape)
@@ -146,7 +146,7 @@ def attend_backward(
     att_parts = None if att is None else att.new_empty(-(-rows.size // tile.lanes), *att.shape)
     launch(
         _by_rows, tile, rows.size, rows.segments, rows.indices, rows.order,
-        d_a, a_parts, att_parts, d_scores, summary, out.contiguous(), stats.contiguous(), grad, *arguments,
+        d_a, a_parts, att_parts, d_scores, summary, dense(out), dense(stats), upstream, *arguments,
     )  # fmt: skip
     _merge(rows, d_a, a_parts)
     d_att = None if att_parts is None else att_parts.sum(0)
@@ -156,7 +156,7 @@ def attend_backward(
     b_parts, v_parts = parts_for(cols, d_b), None if d_v is None else parts_for(cols, d_v)
     launch(
         _by_columns, tile, cols.size, cols.segments, cols.indices, cols.order,
-        d_b, b_parts, d_v, v_parts, summary, grad, *arguments,
+        d_b, b_parts, d_v, v_parts, summary, upstream, *arguments,
     )  # fmt: skip
     _merge(cols, d_b, b_parts)
     _merge(cols, d_v, v_parts)

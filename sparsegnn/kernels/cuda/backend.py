@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.kernels.backend import Backend, sum_dtype
+from sparsegnn.kernels.cuda import probe
 from sparsegnn.kernels.cuda.attention import attend
 from sparsegnn.kernels.cuda.attention_backward import attend_backward
 from sparsegnn.kernels.cuda.blocks import INTERPRETED
@@ -31,6 +32,9 @@ class Triton(Backend):
 
     def accepts(self, device: torch.device) -> bool:
         return device.type == "cuda" or (device.type == "cpu" and INTERPRETED)
+
+    def obstacle(self, device: torch.device) -> str | None:
+        return probe.obstacle(device) if device.type == "cuda" else None
 
     def spmm(
         self,

@@ -44,7 +44,7 @@ def _reduce_pairs(
         if own is not None:
             mine = read(own, row, live, h, f, T.heads, T.width)
             theirs = read(other, col, live, h, f, T.heads, T.width)
-            terms = tl.where(gate(gate_values, entry, live, h, mine, theirs, FLIPPED, T), terms, 0)
+            terms *= gate(gate_values, entry, live, h, mine, theirs, FLIPPED, T).to(wide)
         sums += terms
     result = tl.sum(sums, FEATURE, keep_dims=True)
     if row_scale is not None:

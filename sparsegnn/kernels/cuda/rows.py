@@ -66,9 +66,7 @@ def _reduce_rows(
             if MODE == "slopes":
                 terms = leaky(mine + theirs, terms, tl.full((), slope, wide))
             else:
-                terms = tl.where(
-                    gate(gate_values, entry, live, h, mine, theirs, MODE == "flipped", T), terms, 0
-                )
+                terms *= gate(gate_values, entry, live, h, mine, theirs, MODE == "flipped", T).to(wide)
         if extreme:
             nans = tl.sum(tl.where(terms != terms, terms, 0), STEP, keep_dims=True)  # tl.max skips them
             best = tl.max(tl.where(live, sign * terms, -float("inf")), STEP, keep_dims=True) + nans

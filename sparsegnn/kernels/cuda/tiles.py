@@ -9,6 +9,7 @@ import triton
 from torch import Tensor
 
 from sparsegnn.kernels.cuda.work import MAX_LANES
+from sparsegnn.kernels.storage import has_memory, in_memory
 
 WIDEST_HEAD = 1024  # that a program can hold whole
 _ROW_BLOCK = 256  # numbers of one row in a program, unless it must hold a wider head
@@ -74,4 +75,8 @@ def launch(kernel: Any, tile: Tile, items: int, first: Tensor, *args: Any) -> No
 
 
 def dense(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
+    """An operand as contiguous memory. Every tensor from a caller goes through here."""
+    if x is None:
+        return None
+    x = x.contiguous()
+    return x if has_memory(x) and not x.is_neg() else in_memory(x)

@@ -8,16 +8,15 @@ import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from sparsegnn.kernels import Csr
 from sparsegnn.kernels.cpu.memory import empty
 from sparsegnn.kernels.cpu.threads import launch
 from sparsegnn.kernels.cpu.vector import entry_at
-from sparsegnn.pattern import Structure
-from sparsegnn.pattern.structure import check_size
+from sparsegnn.kernels.entries import Csr, Entries
+from sparsegnn.kernels.storage import in_memory
 
 
-def structure_of_product(a: Structure, b: Structure) -> Structure:
-    """The positions that have a term, sorted."""
+def product_entries(a: Entries, b: Entries, check_count: Callable[[int], None]) -> tuple[Tensor, Csr]:
+    """The positions that have a term, sorted: their rows, and their CSR. `check_count` may refuse their number."""
     shape, (blocks, work) = (a.shape[0], b.shape[1]), _share(a, b)
     words = (shape[1] >> 18) + 1  # in the top level of the bitmap
     bitmaps = torch.zeros((blocks, words * (1 + 64 + 64 * 64)), dtype=torch.int64, device="cpu")
@@ -25,23 +24,20 @@ def structure_of_product(a: Structure, b: Structure) -> Structure:
     operands = (*a.csr[:2], *b.csr[:2], bitmaps, words, ends)
     launch((_columns,), (*operands, None, None), shape[0], blocks, work, a.csr.indptr)
     nnz = int(ends.cumsum_(0)[-1])
-    check_size(shape, nnz)
+    check_count(nnz)
     row, col = empty((nnz,), torch.int32), empty((nnz,), torch.int32)
     launch((_columns,), (*operands, row, col), shape[0], blocks, work, a.csr.indptr)
-    c = Structure.of(row, col, shape)
-    c.derived("csr", lambda: Csr(ends.int(), col, None))
-    c.derived("merge", lambda: None)
-    return c
+    return row, Csr(ends.int(), col, None)
 
 
-def product(a: Structure, b: Structure, c: Structure, a_val: Tensor, b_val: Tensor) -> Tensor:
+def product(a: Entries, b: Entries, c: Entries, a_val: Tensor, b_val: Tensor) -> Tensor:
     """C's values."""
     c_val = empty((c.nnz,), a_val.dtype)
     _walk(False, a, b, c, a_val, b_val, c_val)
     return c_val
 
 
-def left_gradient(a: Structure, b: Structure, c: Structure, b_val: Tensor, c_val: Tensor) -> Tensor:
+def left_gradient(a: Entries, b: Entries, c: Entries, b_val: Tensor, c_val: Tensor) -> Tensor:
     """C @ B.T at A's entries."""
     a_val = empty((a.nnz,), b_val.dtype)
     _walk(True, a, b, c, a_val, b_val, c_val)
@@ -49,16 +45,16 @@ def left_gradient(a: Structure, b: Structure, c: Structure, b_val: Tensor, c_val
 
 
 def _walk(
-    for_a: bool, a: Structure, b: Structure, c: Structure, a_val: Tensor, b_val: Tensor, c_val: Tensor
+    for_a: bool, a: Entries, b: Entries, c: Entries, a_val: Tensor, b_val: Tensor, c_val: Tensor
 ) -> None:
     (blocks, work), (b_indptr, b_index, b_order) = _share(a, b), b.csr
-    in_order = b_val if b_order is None else b_val.index_select(0, b_order)
+    in_order = b_val if b_order is None else in_memory(b_val).index_select(0, b_order)
     rows = torch.zeros((blocks, b.shape[1]), dtype=b_val.dtype, device="cpu")
     arguments = (*a.csr, a_val, b_indptr, b_index, in_order, *c.csr, c_val, rows, b.shape[1])
     launch((_values, for_a), arguments, a.shape[0], blocks, work, a.csr.indptr)
 
 
-def _share(a: Structure, b: Structure) -> tuple[int, int]:
+def _share(a: Entries, b: Entries) -> tuple[int, int]:
     """The number of blocks, each of which needs a dense row of C, and an estimate of the work."""
     terms = a.nnz * (b.nnz // max(b.shape[0], 1) + 1)
     return min(terms // (4 * b.shape[1] + 4096) + 1, 4 * torch.get_num_threads()), terms * 8
