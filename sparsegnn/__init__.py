@@ -8,13 +8,14 @@ if TYPE_CHECKING:
     from sparsegnn.data import load
     from sparsegnn.kernels import use_backend
     from sparsegnn.nn import accelerate, report, restore
-    from sparsegnn.pattern import Pattern
+    from sparsegnn.pattern import Pattern, clear_cache
     from sparsegnn.train import fit
 
 __version__ = "0.1.0"
 __all__ = [
     "Pattern",
     "accelerate",
+    "clear_cache",
     "data",
     "fit",
     "load",
@@ -30,6 +31,7 @@ __all__ = [
 _HOMES = {
     "Pattern": "pattern",
     "accelerate": "nn",
+    "clear_cache": "pattern",
     "fit": "train",
     "load": "data",
     "report": "nn",

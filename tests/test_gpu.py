@@ -112,6 +112,22 @@ def test_each_replay_draws_new_dropout():
 
 
 @pytest.mark.parametrize("name", ["mean", "gat"])
+def test_a_pattern_may_be_dropped_while_another_stream_reads_it(name):
+    pattern, x, w = problem()
+    expected, side = step(name, pattern, x, w), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(500_000_000)
+        actual = step(name, pattern, x, w)
+    del pattern
+    # These would get the pattern's memory at once, long before the other stream reads it.
+    fillers = [torch.zeros(200_000, dtype=torch.int32, device="cuda") for _ in range(64)]
+    torch.cuda.synchronize()
+    assert_same(actual, expected)
+    assert not any(filler.any() for filler in fillers)
+
+
+@pytest.mark.parametrize("name", ["mean", "gat"])
 def test_two_streams_share_a_new_pattern(name):
     pattern, x, w = problem()
     expected, pattern = step(name, pattern, 2 * x, w), fresh(pattern)

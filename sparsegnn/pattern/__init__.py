@@ -1,6 +1,6 @@
 """`Pattern`: validated sparse structure, sorted on demand and cached."""
 
-from sparsegnn.pattern.cache import resolve
+from sparsegnn.pattern.cache import clear_cache, resolve
 from sparsegnn.pattern.modes import tracing, transformed
 from sparsegnn.pattern.pattern import Pattern, structure_of, structure_of_edges
 from sparsegnn.pattern.structure import Structure
@@ -11,6 +11,7 @@ __all__ = [
     "Pattern",
     "Structure",
     "Traced",
+    "clear_cache",
     "resolve",
     "structure_of",
     "structure_of_edges",

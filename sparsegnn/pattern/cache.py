@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.kernels import backend_for
+from sparsegnn.pattern.budget import Slot, ledger
 from sparsegnn.pattern.modes import capturing, lasting, unwrapped
 from sparsegnn.pattern.structure import Memo, Structure, check_size
 
@@ -16,7 +17,7 @@ from sparsegnn.pattern.structure import Memo, Structure, check_size
 _PER_STORAGE = 8
 
 # A hit here proves nothing, since NumPy, DLPack and `.data` write without a trace: it is compared in full.
-_seen: WeakKeyDictionary[object, dict[tuple[int, ...], Structure]] = WeakKeyDictionary()
+_seen: WeakKeyDictionary[object, dict[tuple[int, ...], Slot]] = WeakKeyDictionary()
 # Private copies, by address. A memo lives no longer than its copy, so a hit here needs no comparison.
 _private: WeakValueDictionary[tuple[object, ...], Memo] = WeakValueDictionary()
 # Module buffers, with the state in which each was last compared.
@@ -59,25 +60,60 @@ def _refuse(row: Tensor, col: Tensor, shape: tuple[int, int]) -> NoReturn:
     raise RuntimeError("the indices changed while they were being read")
 
 
-def cached(row: Tensor, col: Tensor, shape: tuple[int, int], owner: object = None) -> Structure:
+def cached(
+    row: Tensor, col: Tensor, shape: tuple[int, int], owner: object = None, *, pinned: bool = False
+) -> Structure:
     """The structure of these indices, built once while their memory lives and holds the same numbers.
 
-    `owner` stands in for the memory when it hands out new tensors on every request.
+    `owner` stands in for the memory when it hands out new tensors on every request. Unless it is `pinned`,
+    the structure may be evicted when it is no longer in use; see `budget`.
     """
     row, col = unwrapped(row), unwrapped(col)
-    flip = row.data_ptr() < col.data_ptr()  # both directions of a graph share one entry
-    first, second, size = (col, row, (shape[1], shape[0])) if flip else (row, col, shape)
-    recent = _seen.setdefault(first.untyped_storage() if owner is None else owner, {})
-    key = (first.data_ptr(), second.data_ptr(), first.shape[0], *size)
-    known = None if capturing(row) else recent.pop(key, None)
-    if known is not None and lasting(lambda: backend_for(row.device).same_indices(known, first, second)):
-        recent[key], found = known, known.T if flip else known
+    row_at, col_at = row.data_ptr(), col.data_ptr()
+    flip = row_at < col_at  # both directions of a graph share one slot
+    if flip:
+        first, second, key = col, row, (col_at, row_at, row.shape[0], shape[1], shape[0])
     else:
-        found = checked(row, col, shape)
-        recent[key] = found.T if flip else found
-    for old in list(recent)[:-_PER_STORAGE]:
-        recent.pop(old, None)
+        first, second, key = row, col, (row_at, col_at, row.shape[0], shape[0], shape[1])
+    memory = first.untyped_storage() if owner is None else owner
+    slots = _seen.get(memory)
+    slot = None if slots is None else slots.get(key)
+    if slots is None or slot is None:
+        slot = _new_slot(memory, key)
+    elif len(slots) > 1:
+        with ledger.lock:
+            slots[key] = slots.pop(key, slot)  # now the most recent
+    if pinned and not slot.is_pinned:
+        ledger.pin(slot)
+
+    known = slot.structure
+    if known is not None and not capturing(row):
+        known.on_this_stream()
+        if lasting(lambda: backend_for(row.device).same_indices(known, first, second)):
+            if ledger.last is not slot.ref and not slot.is_pinned:
+                ledger.hit(slot)
+            return known.T if flip else known
+    found = checked(row, col, shape)
+    ledger.fill(slot, found.T if flip else found)
     return found
+
+
+def _new_slot(memory: object, key: tuple[int, ...]) -> Slot:
+    with ledger.lock:
+        slots = _seen.setdefault(memory, {})
+        slot = slots.setdefault(key, Slot())
+        for old in list(slots)[:-_PER_STORAGE]:
+            del slots[old]
+    return slot
+
+
+def clear_cache() -> None:
+    """Free what has been derived from the `edge_index` tensors seen so far. It is built again when needed.
+
+    A `Pattern`, a `SparseMatrix`, a module that owns a pattern and a pending backward pass keep their own.
+    Without this call the cache holds at most 256 MB beyond the graphs of the current step.
+    """
+    ledger.clear()
 
 
 def claim(indices: Tensor) -> None:
@@ -88,11 +124,11 @@ def claim(indices: Tensor) -> None:
 def owned(indices: Tensor, shape: tuple[int, int]) -> Structure:
     """`cached` for a module's [2, E] buffer. A CUDA graph takes it as it was on its last use before capture."""
     if indices.is_inference():  # which has no version
-        return cached(indices[0], indices[1], shape)
+        return cached(indices[0], indices[1], shape, pinned=True)
     storage, stamp = indices.untyped_storage(), (indices._version, indices.shape, shape)
     entry = _owned.get(storage) if capturing(indices) else None
     if entry is None or entry[0] != stamp or entry[1]() is not indices:
-        entry = _owned[storage] = stamp, ref(indices), cached(indices[0], indices[1], shape)
+        entry = _owned[storage] = stamp, ref(indices), cached(indices[0], indices[1], shape, pinned=True)
     return entry[2]
 
 
@@ -113,6 +149,7 @@ def resolve(row: Tensor, col: Tensor, rows: int, cols: int, steps: str) -> Struc
         structure = owned(buffer, (rows, cols))
     else:
         structure = cached(row, col, (rows, cols))
+    structure.on_this_stream()
     for step in steps:
         structure = _STEPS[step](structure)
     return structure

@@ -2,8 +2,10 @@
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree
@@ -80,8 +82,12 @@ class Pattern:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
+        row, col = self.structure.row, self.structure.col
+        if get_spawning_popen() is not None:
+            # By value: the shared memory of a temporary tensor is closed before the new process can open it.
+            return _from_arrays, (row.cpu().numpy(), col.cpu().numpy(), self.shape, self.device)
         # Copies, since sharing a tensor with another process moves its memory and opens it to writes.
-        return Pattern, (self.structure.row.clone(), self.structure.col.clone(), self.shape)
+        return Pattern, (row.clone(), col.clone(), self.shape)
 
     def __setstate__(self, state: object) -> None:
         raise TypeError("a Pattern is loaded through its constructor, which checks it")
@@ -90,13 +96,21 @@ class Pattern:
         return f"Pattern(shape={self.shape}, nnz={self.nnz}, device='{self.device}')"
 
 
+def _from_arrays(row: np.ndarray, col: np.ndarray, shape: tuple[int, int], device: torch.device) -> Pattern:
+    return Pattern(torch.as_tensor(row, device=device), torch.as_tensor(col, device=device), shape)
+
+
 def structure_of(pattern: Pattern) -> AnyStructure:
     """A pattern's structure, in the form that suits the current mode."""
     if not isinstance(pattern, Pattern):
         raise TypeError(f"expected a Pattern, got {type(pattern).__name__}; see Pattern.from_edge_index")
     structure = pattern.structure
     if not isinstance(structure, Traced):
-        return Traced(structure.row, structure.col, *structure.shape) if tracing() else structure
+        return (
+            Traced(structure.row, structure.col, *structure.shape)
+            if tracing()
+            else structure.on_this_stream()
+        )
     if not (tracing() or transformed()):  # it has left the program that made it
         pattern.structure = structure = resolve(*structure.fields[:5])
     return structure

@@ -1,6 +1,6 @@
 """Checked, private indices, and everything that is derived from them once."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any, TypeVar
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsegnn.kernels import Csr, backend_for
 from sparsegnn.pattern.modes import capturing, lasting
+from sparsegnn.pattern.streams import Streams, has_streams
 
 Result = TypeVar("Result")
 
@@ -18,7 +19,8 @@ class Memo(dict[Hashable, Any]):
     """What a structure and its transpose share. It never refers to them, so memory is freed without `gc`."""
 
     loops: int | None = None  # the number of entries on the diagonal, where known
-    pending: tuple[Any, ...] = ()  # CUDA events that follow builds
+    streams: Streams | None = None  # on a GPU
+    on_growth: Callable[[], None] | None = None  # tells the cache's budget
 
 
 class Structure:
@@ -41,28 +43,36 @@ class Structure:
         check_size(shape, row.shape[0])
         memo = Memo()
         memo.loops = loops
+        if has_streams(row):
+            memo.streams = Streams(row.device)
+            memo.streams.built((row, col))
         return Structure(row, col, shape, memo)
 
     def derived(self, key: Hashable, build: Callable[[], Result]) -> Result:
+        """`build()`, computed once for these entries. The result must not refer back to them."""
         memo = self.memo
-        if memo.pending:
-            self._await_builds()
+        streams = memo.streams
+        if streams is not None:
+            streams.read(self)
         found = memo.get((key, self.flipped), _MISSING)
         if found is _MISSING:
             found = lasting(build)
             if capturing(self.row):  # nothing is computed until the replay
                 return found
-            if self.row.is_cuda:
-                memo.pending = (*memo.pending, torch.cuda.current_stream(self.row.device).record_event())
+            if streams is not None:
+                streams.built(found)
             found = memo.setdefault((key, self.flipped), found)
+            if memo.on_growth is not None:
+                memo.on_growth()
+        elif streams is not None and isinstance(found, MutableMapping):  # which its user fills later
+            streams.protect(found)
         return found
 
-    def _await_builds(self) -> None:
-        """Order this CUDA stream after builds that another stream has not finished."""
-        if not capturing(self.row):
-            self.memo.pending = tuple(event for event in self.memo.pending if not event.query())
-            for event in self.memo.pending:
-                torch.cuda.current_stream(self.row.device).wait_event(event)
+    def on_this_stream(self) -> "Structure":
+        """This structure, safe for the current CUDA stream to read even if it is freed before the reads run."""
+        if self.memo.streams is not None:
+            self.memo.streams.read(self)
+        return self
 
     @property
     def device(self) -> torch.device:
