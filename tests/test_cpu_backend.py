@@ -13,7 +13,9 @@ from oracles import random_pattern
 import sparsegnn
 from sparsegnn import ops
 from sparsegnn.kernels import backend_named
-from sparsegnn.kernels.cpu import constants, schedule, threads
+from sparsegnn.kernels.cpu import value_cache
+from sparsegnn.kernels.cpu.runtime import threads
+from sparsegnn.kernels.cpu.templates import rows
 
 
 @pytest.fixture
@@ -27,7 +29,7 @@ def thread_count():
 def work():
     """Results and gradients of several operators, on a graph with hubs."""
     pattern = random_pattern(300, 300, 400_000)
-    assert schedule.plan(pattern.structure).hubs is not None
+    assert rows.plan(pattern.structure).hubs is not None
     inputs = [torch.randn(shape, requires_grad=True) for shape in [(300, 3, 5), (3, 5), (400_000, 3)]]
     x, att, values = inputs
 
@@ -96,7 +98,7 @@ def test_a_large_result_owns_its_storage():
 SCRIPT = """
 import sys, torch, sparsegnn
 from sparsegnn import ops
-from sparsegnn.kernels.cpu import compiler
+from sparsegnn.kernels.cpu.runtime import compiler
 pattern = sparsegnn.Pattern(torch.randint(9, (50,)), torch.randint(9, (50,)), (9, 9))
 for name in sys.argv[1:]:
     dtype, heads, width = name.split(",")
@@ -150,7 +152,7 @@ def test_constant_values_are_reordered_once_and_never_stale():
     for _ in range(2):
         expected = ops.spmm(pattern, values.clone(), x)
         assert all(torch.equal(ops.spmm(pattern, values, x), expected) for _ in range(30))
-        assert constants.in_csr_order(pattern.structure, values) is not None
+        assert value_cache.in_csr_order(pattern.structure, values) is not None
         values.numpy()[-1] += 1
         assert torch.equal(ops.spmm(pattern, values, x), ops.spmm(pattern, values.clone(), x))
     del values

@@ -6,7 +6,7 @@ from layer_cases import LAYERS, WIDTH, call, twins
 from oracles import assert_matches
 
 from sparsegnn import nn
-from sparsegnn.kernels.cpu.lanes import REGISTER_BYTES
+from sparsegnn.kernels.cpu.simd.registers import REGISTER_BYTES
 from sparsegnn.nn.linear import affine
 from sparsegnn.ops import dense
 from sparsegnn.sparse import from_torch_sparse

@@ -3,22 +3,39 @@
 from sparsegnn.kernels.backend import Backend, sum_dtype
 from sparsegnn.kernels.entries import Csr, Entries
 from sparsegnn.kernels.forking import hold_during_fork
+from sparsegnn.kernels.host import HostBackend
+from sparsegnn.kernels.results import empty, like_entries, like_rows
 from sparsegnn.kernels.sampling import InEdges, Sample, Scratch
-from sparsegnn.kernels.selection import backend_for, backend_named, chosen, use_backend
+from sparsegnn.kernels.selection import (
+    backend_for,
+    backend_named,
+    chosen,
+    has_host_backend,
+    host_backend,
+    matches_copy,
+    use_backend,
+)
 from sparsegnn.kernels.storage import is_wrapper
 
 __all__ = [
     "Backend",
     "Csr",
     "Entries",
+    "HostBackend",
     "InEdges",
     "Sample",
     "Scratch",
     "backend_for",
     "backend_named",
     "chosen",
+    "empty",
+    "has_host_backend",
     "hold_during_fork",
+    "host_backend",
     "is_wrapper",
+    "like_entries",
+    "like_rows",
+    "matches_copy",
     "sum_dtype",
     "use_backend",
 ]

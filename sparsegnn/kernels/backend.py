@@ -23,16 +23,28 @@ from sparsegnn.kernels.entries import Csr, Entries
 from sparsegnn.kernels.sampling import InEdges, Sample, Scratch
 from sparsegnn.kernels.storage import explains_wrappers
 
+_INDEX_DTYPES = (torch.int32, torch.int64)
+_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which values of `dtype` are summed."""
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
+def _bits(x: Tensor) -> Tensor:
+    """A vector of integers with the bits of x."""
+    flat = x.detach().resolve_conj().resolve_neg().contiguous().as_strided((x.numel(),), (1,))
+    return flat.view(_INTEGERS_BY_SIZE[min(x.itemsize, 8)])
+
+
 class Backend(ABC):
+    """The kernels for one kind of device."""
+
     name: str
 
     def accepts(self, device: torch.device) -> bool:
+        """Whether the kernels are for tensors on `device`."""
         return True
 
     def obstacle(self, device: torch.device) -> str | None:
@@ -55,7 +67,22 @@ class Backend(ABC):
 
     def same_indices(self, entries: Entries, row: Tensor, col: Tensor) -> bool:
         """Whether `row` and `col`, of length E and int32 or int64, hold these entries."""
-        return bool(((entries.row == row) & (entries.col == col)).all())
+        return self._same_integers(entries.row, row, entries.col, col)
+
+    def matches_copy(self, copy: Tensor, x: Tensor) -> bool:
+        """See `kernels.matches_copy`."""
+        if copy.shape != x.shape or copy.device != x.device:
+            return False
+        if copy.dtype in _INDEX_DTYPES and x.dtype in _INDEX_DTYPES:
+            return self._same_integers(copy.reshape(-1), x.reshape(-1))
+        return copy.dtype == x.dtype and (not x.numel() or self._same_integers(_bits(copy), _bits(x)))
+
+    def _same_integers(
+        self, copy: Tensor, x: Tensor, second_copy: Tensor | None = None, second: Tensor | None = None
+    ) -> bool:
+        """Compare vectors of one length with their copies. A second pair shares the wait for the device."""
+        same = copy == x
+        return bool((same if second is None else same & (second_copy == second)).all())
 
     def compress(self, entries: Entries) -> Csr:
         """Group the entries by row, stably."""

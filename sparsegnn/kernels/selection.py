@@ -9,10 +9,13 @@ from importlib import import_module
 from importlib.util import find_spec
 
 import torch
+from torch import Tensor
 
 from sparsegnn.kernels import reference
 from sparsegnn.kernels.backend import Backend
 from sparsegnn.kernels.forking import loading
+from sparsegnn.kernels.host import HostBackend
+from sparsegnn.kernels.results import CPU
 
 _MODULES = {"reference": "reference", "cpu": "cpu", "triton": "cuda"}
 
@@ -66,6 +69,26 @@ def backend_for(device: torch.device) -> Backend:
         return backend_named(chosen.name, device)
     except ValueError:
         return backend_named("", device)
+
+
+def has_host_backend() -> bool:
+    """Whether the CPU backend can run in this installation."""
+    return isinstance(backend_named("", CPU), HostBackend)
+
+
+def host_backend() -> HostBackend:
+    """The CPU backend, whichever backend this thread has chosen. Ask `has_host_backend` first."""
+    backend = backend_named("", CPU)
+    assert isinstance(backend, HostBackend)
+    return backend
+
+
+def matches_copy(copy: Tensor, x: Tensor) -> bool:
+    """Whether x still holds what a private `copy` of it does, in the same shape and on the same device.
+
+    int32 and int64 are compared by value. Anything else must have the copy's dtype and bits, so NaN matches NaN.
+    """
+    return backend_for(copy.device).matches_copy(copy, x)
 
 
 @contextmanager

@@ -5,11 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegnn.kernels import backend_named, chosen, is_wrapper
-from sparsegnn.kernels.cpu import dropout as hashed
-from sparsegnn.kernels.cpu import lanes, memory
-from sparsegnn.kernels.cpu.matmul import matmul, transposed_matmul
-from sparsegnn.kernels.cpu.transpose import transposed
+from sparsegnn.kernels import chosen, has_host_backend, host_backend, is_wrapper
 from sparsegnn.ops.attention import draw_seed
 from sparsegnn.pattern import tracing, transformed
 from sparsegnn.pattern.modes import is_batched_gradient, lasting, unwrapped
@@ -26,7 +22,7 @@ def _is_eager_cpu(x: Tensor) -> bool:
         and x.is_cpu
         and x.is_floating_point()
         and not is_wrapper(x)
-        and backend_named("", x.device).name == "cpu"
+        and has_host_backend()
     )
 
 
@@ -41,13 +37,13 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, seed: int, p: float) -> Tensor:
         ctx.draw = seed, p
-        return hashed.dropout(x, seed, p)
+        return host_backend().dropout(x, seed, p)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         if transformed() or is_batched_gradient(grad):
             ones = torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
-            return grad * lasting(lambda: hashed.dropout(unwrapped(ones), *ctx.draw)), None, None
+            return grad * lasting(lambda: host_backend().dropout(unwrapped(ones), *ctx.draw)), None, None
         return _Dropout.apply(grad, *ctx.draw), None, None
 
 
@@ -73,7 +69,7 @@ def _suits_kernel(x: Tensor, weight: Tensor, addend: Tensor | None) -> bool:
         and rows >= max(4 * width, 512)
         and depth == inner
         and inner * width <= _MOST_WEIGHTS
-        and lanes.REGISTER_BYTES >= 32  # on Arm, BLAS may have a matrix unit to itself
+        and host_backend().has_fast_matmul
         and not torch.is_autocast_enabled("cpu")
         and (addend is None or addend.shape in ((width,), (rows, width)))
         and all(
@@ -92,18 +88,25 @@ class _Linear(torch.autograd.Function):
         needs_x, needs_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
         ctx.is_bias = addend is not None and addend.dim() == 1
-        return matmul(x, transposed(weight) if weight.numel() >= _LEAST_TRANSPOSE else weight.T, addend)
+        kernels = host_backend()
+        return kernels.matmul(
+            x, kernels.transposed(weight) if weight.numel() >= _LEAST_TRANSPOSE else weight.T, addend
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         if torch.is_grad_enabled() or not _is_eager_cpu(grad) or is_batched_gradient(grad):
-            d_x, d_weight = None if weight is None else grad @ weight, None if x is None else grad.T @ x
+            d_x = None if weight is None else grad @ weight
+            d_weight = None if x is None else grad.T @ x
         else:
             grad = grad.contiguous()
-            d_x = None if weight is None else matmul(grad, weight)
-            d_weight = None if x is None else transposed_matmul(grad, x)
-        return d_x, d_weight, None if not ctx.needs_input_grad[2] else grad.sum(0) if ctx.is_bias else grad
+            d_x = None if weight is None else host_backend().matmul(grad, weight)
+            d_weight = None if x is None else host_backend().transposed_matmul(grad, x)
+        d_addend = None
+        if ctx.needs_input_grad[2]:
+            d_addend = grad.sum(0) if ctx.is_bias else grad
+        return d_x, d_weight, d_addend
 
 
 def add(x: Tensor, addend: Tensor) -> Tensor:
@@ -123,7 +126,7 @@ class _Add(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, addend: Tensor) -> Tensor:
         ctx.is_bias = addend.dim() < x.dim()
-        return torch.add(x, addend, out=memory.empty(x.shape, x.dtype))
+        return host_backend().add(x, addend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,14 +136,18 @@ class _Add(torch.autograd.Function):
 def transpose(x: Tensor) -> Tensor:
     """x.T for a kernel that needs it contiguous, and whose gradient an optimiser needs contiguous again."""
     if _is_eager_cpu(x) and x.numel() >= _LEAST_TRANSPOSE and x.dtype is torch.float32 and type(x) in _PLAIN:
-        return _Transpose.apply(x) if x.requires_grad and torch.is_grad_enabled() else transposed(x)
+        return (
+            _Transpose.apply(x)
+            if x.requires_grad and torch.is_grad_enabled()
+            else host_backend().transposed(x)
+        )
     return x.T
 
 
 class _Transpose(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        return transposed(x)
+        return host_backend().transposed(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:

@@ -11,9 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegnn.kernels import backend_named, sum_dtype
-from sparsegnn.kernels.cpu.memory import empty
-from sparsegnn.kernels.cpu.transpose import from_slab, to_slab
+from sparsegnn.kernels import empty, host_backend, sum_dtype
 from sparsegnn.ops.checks import cast, check, coefficients
 from sparsegnn.ops.linear import SPMM
 from sparsegnn.pattern import Pattern, Structure, structure_of, transformed
@@ -57,18 +55,17 @@ class _BySlabs(torch.autograd.Function):
     def forward(ctx: Any, structure: Structure, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
         ctx.structure = structure
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, values)
-        kernels, out = backend_named("cpu", x.device), empty((x.shape[0], structure.shape[0]), x.dtype)
+        kernels = host_backend()
+        out = empty((x.shape[0], structure.shape[0]), x.dtype)
         for run, width in _slabs(structure, x.shape[0]):
-            from_slab(kernels.spmm(structure, values, to_slab(x[run], width)), out[run], bias)
+            kernels.from_slab(kernels.spmm(structure, values, kernels.to_slab(x[run], width)), out[run], bias)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        structure, (x, values), (_, need_x, need_values, need_bias) = (
-            ctx.structure,
-            ctx.saved_tensors,
-            ctx.needs_input_grad,
-        )
+        structure = ctx.structure
+        x, values = ctx.saved_tensors
+        _, need_x, need_values, need_bias = ctx.needs_input_grad
         if torch.is_grad_enabled() or is_batched_gradient(grad) or transformed():
             kept = [values, None if x is None else x.T, None, None, False]
             needs = (need_values, need_x, False, False, False)
@@ -83,19 +80,22 @@ def _gradients(
     structure: Structure, x: Tensor | None, values: Tensor, grad: Tensor, need_x: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients for x, if needed, and for the values, if x was kept."""
-    kernels, batch = backend_named("cpu", grad.device), grad.shape[0]
+    kernels = host_backend()
+    batch = grad.shape[0]
     d_x = empty((batch, structure.shape[1]), grad.dtype) if need_x else None
     d_values = torch.zeros_like(values) if x is not None and batch == 0 else None
     for run, width in _slabs(structure, batch):
-        above = to_slab(grad[run], width)
+        above = kernels.to_slab(grad[run], width)
         if x is not None and need_x:
-            share, below = kernels.spmm_backward(structure, values, to_slab(x[run], width), above, None, None)
+            share, below = kernels.spmm_backward(
+                structure, values, kernels.to_slab(x[run], width), above, None, None
+            )
         elif x is not None:
-            share = kernels.sddmm(structure, above, to_slab(x[run], width))
+            share = kernels.sddmm(structure, above, kernels.to_slab(x[run], width))
         elif need_x:
             below = kernels.spmm(structure.T, values, above)
         if x is not None:
             d_values = share if d_values is None else d_values.add_(share)
         if d_x is not None:
-            from_slab(below, d_x[run], None)
+            kernels.from_slab(below, d_x[run], None)
     return d_x, d_values

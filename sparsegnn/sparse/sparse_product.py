@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegnn.kernels import sum_dtype
-from sparsegnn.kernels.cpu import gustavson
+from sparsegnn.kernels import host_backend, sum_dtype
 from sparsegnn.pattern import AnyStructure, Pattern, Structure, structure_of, transformed
 from sparsegnn.pattern.modes import is_batched_gradient
 from sparsegnn.pattern.structure import check_size
@@ -61,7 +60,7 @@ def _row_fits(a: Structure, b: Structure) -> bool:
 
 def _structure_of_product(a: Structure, b: Structure) -> Structure:
     shape = (a.shape[0], b.shape[1])
-    row, csr = gustavson.product_entries(a, b, lambda nnz: check_size(shape, nnz))
+    row, csr = host_backend().product_entries(a, b, lambda nnz: check_size(shape, nnz))
     c = Structure.of(row, csr.indices, shape)
     c.derived("csr", lambda: csr)
     c.derived("merge", lambda: None)  # sorted and distinct already
@@ -85,10 +84,10 @@ class _Derivative(torch.autograd.Function):
         ctx.save_for_backward(first, second)
         a, b, c = triple
         if which == 2:
-            return gustavson.product(a, b, c, first, second)
+            return host_backend().product_values(a, b, c, first, second)
         if which == 0:
-            return gustavson.left_gradient(a, b, c, first, second)
-        return gustavson.left_gradient(b.T, a.T, c.T, first, second)
+            return host_backend().product_left_gradient(a, b, c, first, second)
+        return host_backend().product_left_gradient(b.T, a.T, c.T, first, second)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -19,24 +19,26 @@ from numba.core.compiler_lock import global_compiler_lock
 
 import sparsegnn
 from sparsegnn.kernels import forking
-from sparsegnn.kernels.cpu import compiler, disk_cache, threads
+from sparsegnn.kernels.cpu.runtime import compiler, disk_cache
+from sparsegnn.kernels.cpu.runtime.abi import Pointer
+from sparsegnn.kernels.cpu.runtime.kernel import Kernel
+from sparsegnn.kernels.cpu.runtime.threads import Grid
 from sparsegnn.pattern.budget import ledger
 
 
 def generated(source):
-    namespace = {}
+    namespace = {"Pointer": Pointer}
     exec(source, namespace)
     return namespace["kernel"]
 
 
 def fill(number, dtype=torch.int64):
     """Run a kernel whose source has no file, as a new process would."""
-    kernel = (generated, f"def kernel(block, first, last, out):\n    out[0] = {number}")
-    for known in compiler._addresses, threads._code:
-        for key in [key for key in known if key[0] == kernel]:
-            del known[key]
+    kernel = Kernel(generated, f"def kernel(block, first, last, out: Pointer):\n    out[0] = {number}")
+    for key in [key for key in compiler._addresses if key.startswith("generated")]:
+        del compiler._addresses[key]
     out = torch.zeros(1, dtype=dtype)
-    threads.launch(kernel, (out,), 1)
+    kernel.launch(Grid(1), out=out)
     return out.item()
 
 
@@ -134,10 +136,9 @@ def test_idle_entries_and_those_beyond_the_limit_are_removed(folder, monkeypatch
 
 DROPOUT = """
 import torch
-from sparsegnn.kernels import dropout
-from sparsegnn.kernels.cpu.dropout import dropout as kernel
+from sparsegnn.kernels import dropout, host_backend
 x = torch.ones(50, 16)
-assert torch.equal(kernel(x, 5, 0.5), dropout.factors(torch.tensor(5), 0.5, x))
+assert torch.equal(host_backend().dropout(x, 5, 0.5), dropout.factors(torch.tensor(5), 0.5, x))
 """
 
 
@@ -216,18 +217,19 @@ def test_a_fork_while_another_thread_compiles(folder):
     compiling, results = threading.Event(), []
 
     def slow():
-        compiling.set()
-        time.sleep(0.2)
-        return generated("def kernel(block, first, last, out):\n    out[0] = 9")
+        if global_compiler_lock.is_locked():
+            compiling.set()
+            time.sleep(0.2)
+        return generated("def kernel(block, first, last, out: Pointer):\n    out[0] = 9")
 
     def run():
         out = torch.zeros(1, dtype=torch.int64)
-        threads.launch((slow,), (out,), 1)
+        Kernel(slow).launch(Grid(1), out=out)
         results.append(out.item())
 
     thread = threading.Thread(target=run)
     thread.start()
-    compiling.wait()
+    assert compiling.wait(60)
     assert exit_codes(lambda: sys.exit(fill(7) != 7)) == [0]
     thread.join()
     assert results == [9]

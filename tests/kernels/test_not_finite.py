@@ -8,8 +8,10 @@ from torch_geometric.utils import scatter, softmax
 
 from sparsegnn import Pattern, ops
 from sparsegnn.kernels import dropout
-from sparsegnn.kernels.cpu.threads import launch
-from sparsegnn.kernels.cpu.vector import exp, load, store, zeros
+from sparsegnn.kernels.cpu.runtime.abi import Floats
+from sparsegnn.kernels.cpu.runtime.kernel import kernel_factory
+from sparsegnn.kernels.cpu.runtime.threads import Grid
+from sparsegnn.kernels.cpu.simd.vector import exp, load, store, zeros
 from sparsegnn.ops.attention import draw_seed
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
@@ -137,8 +139,9 @@ def test_nan_through_an_unweighted_maximum(backend):
     assert x.grad[:2].isnan().all() and x.grad[2] == 1
 
 
+@kernel_factory
 def exponentials():
-    def kernel(block, first, last, out, x):
+    def kernel(block, first, last, out: Floats, x: Floats):
         for i in range(first, last):
             store(out, i, exp(load(x, i, zeros(x, 1, 1))))
 
@@ -150,5 +153,5 @@ def test_the_vector_exp_over_its_whole_range(dtype, limit):
     special = torch.tensor([88.72, 88.73, 100, 709.78, 709.79, 1e30, -1e30, torch.inf, -torch.inf, torch.nan])
     x = torch.cat([torch.linspace(-limit, 2 * limit, 9999), special]).to(dtype)
     out = torch.empty_like(x)
-    launch((exponentials,), (out, x), len(x))
+    exponentials().launch(Grid(len(x)), out=out, x=x)
     torch.testing.assert_close(out, x.exp(), rtol=4 * torch.finfo(dtype).eps, atol=0, equal_nan=True)

@@ -5,16 +5,19 @@ overlap.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, no_type_check
+from typing import no_type_check
 
 import numpy as np
 import torch
 from numba.extending import register_jitable
 from numpy import uint64
 
-from sparsegnn.kernels.cpu.frames import words
-from sparsegnn.kernels.cpu.threads import launch
-from sparsegnn.kernels.cpu.vector import entry_at
+from sparsegnn.kernels.cpu.runtime.abi import Int32s, Int64s, Integers, counters
+from sparsegnn.kernels.cpu.runtime.kernel import kernel_factory
+from sparsegnn.kernels.cpu.runtime.threads import Grid
+from sparsegnn.kernels.cpu.simd.vector import (
+    entry_at,
+)
 from sparsegnn.kernels.sampling import GAMMA, MULTIPLIERS, InEdges, Sample, Scratch
 
 _RUN = 16  # rows this short are written as one block of fixed length, which spares a mispredicted branch
@@ -24,40 +27,44 @@ def sample_neighbors(
     graph: InEdges, seeds: np.ndarray, fanouts: Sequence[int], replace: bool, key: int, scratch: Scratch
 ) -> Sample:
     """See `Backend.sample_neighbors`. Arrays are NumPy's, which are cheaper to make and to slice."""
-    shared = torch.from_numpy
-    indptr, indices = shared(graph.indptr), shared(graph.indices)
-    order = None if graph.order is None else shared(graph.order)
-    places, taken = shared(scratch.places), shared(scratch.taken)
-    state = shared(np.array([key], uint64))
-    total, total_at = words(1)
+    as_tensor = torch.from_numpy
+    indptr, indices = as_tensor(graph.indptr), as_tensor(graph.indices)
+    order = None if graph.order is None else as_tensor(graph.order)
+    places, taken = as_tensor(scratch.places), as_tensor(scratch.taken)
+    state = as_tensor(np.array([key], uint64))
+    total, total_address = counters(1)
 
     nodes = seeds.astype(np.int64)
     scratch.places[nodes] = np.arange(1, len(nodes) + 1)
     nodes_per_hop, edges_per_hop = [len(nodes)], []
     source = target = edges = np.empty(0, np.int64)
     for fanout in fanouts:
-        known, done, frontier = len(nodes), len(edges), nodes_per_hop[-1]
-        repeat = int(replace and fanout >= 0)
-        rows = shared(np.empty((frontier, 3), np.uint32))
-        launch(
-            (_count,), (indptr, shared(nodes[known - frontier :]), fanout, repeat, rows, total_at), frontier
-        )
+        known, done = len(nodes), len(edges)
+        first = known - nodes_per_hop[-1]
+        frontier = Grid(rows=known - first)
+        repeat = replace and fanout >= 0
+        rows = as_tensor(np.empty((frontier.rows, 3), np.uint32))
+        _count().launch(
+            frontier,
+            indptr=indptr, frontier=as_tensor(nodes[first:]), fanout=fanout, repeat=repeat,
+            rows=rows, total=total_address,
+        )  # fmt: skip
         count = total[0]
 
         source, target, edges = (_grown(array, count + _RUN) for array in (source, target, edges))
-        positions = shared(edges[done:])
-        launch(
-            (_choose,),
-            (rows, repeat, state, taken, known - frontier, positions, shared(target[done:])),
+        positions = as_tensor(edges[done:])
+        _choose().launch(
             frontier,
-        )
+            rows=rows, repeat=repeat, state=state, taken=taken, first_target=first,
+            positions=positions, target=as_tensor(target[done:]),
+        )  # fmt: skip
 
         nodes = _grown(nodes, min(count, len(scratch.places)) + 1)
-        launch(
-            (_number,),
-            (indices, order, positions, shared(source[done:]), places, shared(nodes), known, total_at),
-            count,
-        )
+        _number().launch(
+            Grid(rows=count),
+            indices=indices, order=order, edges=positions, source=as_tensor(source[done:]),
+            places=places, nodes=as_tensor(nodes), known=known, total=total_address,
+        )  # fmt: skip
         source, target, edges = source[:-_RUN], target[:-_RUN], edges[:-_RUN]
         nodes = nodes[: total[0]]
         nodes_per_hop.append(len(nodes) - known)
@@ -82,12 +89,14 @@ def _draw(counter: uint64, limit: int) -> tuple[uint64, int]:
 
 
 # fmt: off
+@kernel_factory
 @no_type_check
 def _count() -> Callable[..., None]:
     """Fill `rows` [*, 3] with each node's first position, degree and number of draws, and sum the last."""
 
     def kernel(
-        block: int, first: int, last: int, indptr: Any, frontier: Any, fanout: int, repeat: int, rows: Any, total: Any
+        block: int, first: int, last: int, indptr: Int32s, frontier: Int64s, fanout: int, repeat: int,
+        rows: Integers, total: Int64s,
     ) -> None:
         drawn = 0
         for i in range(last):
@@ -106,13 +115,14 @@ def _count() -> Callable[..., None]:
     return kernel
 
 
+@kernel_factory
 @no_type_check
 def _choose() -> Callable[..., None]:
     """Draw the positions that each of `rows` asks for. Row i has the target `first_target + i`."""
 
     def kernel(
-        block: int, first: int, last: int, rows: Any, repeat: int, state: Any, taken: Any, first_target: int,
-        positions: Any, target: Any,
+        block: int, first: int, last: int, rows: Integers, repeat: int, state: Integers, taken: Integers,
+        first_target: int, positions: Int64s, target: Int64s,
     ) -> None:
         counter = state[0]
         edge = 0
@@ -145,13 +155,14 @@ def _choose() -> Callable[..., None]:
     return kernel
 
 
+@kernel_factory
 @no_type_check
 def _number() -> Callable[..., None]:
     """Turn the positions in `edges` into edge numbers, and append their new sources to `nodes[:known]`."""
 
     def kernel(
-        block: int, first: int, last: int, indices: Any, order: Any, edges: Any, source: Any, places: Any,
-        nodes: Any, known: int, total: Any,
+        block: int, first: int, last: int, indices: Int32s, order: Int32s | None, edges: Int64s, source: Int64s,
+        places: Integers, nodes: Int64s, known: int, total: Int64s,
     ) -> None:
         for edge in range(last):
             position = edges[edge]

@@ -6,15 +6,23 @@ memory that faults page by page, and cannot add a second operand in the same pas
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, no_type_check
+from typing import no_type_check
 
 import torch
 from torch import Tensor
 
-from sparsegnn.kernels.cpu.lanes import REGISTER_BYTES
-from sparsegnn.kernels.cpu.memory import empty
-from sparsegnn.kernels.cpu.threads import launch
-from sparsegnn.kernels.cpu.vector import fma, load, load_or, store, zeros
+from sparsegnn.kernels.cpu.runtime.abi import Floats
+from sparsegnn.kernels.cpu.runtime.kernel import kernel_factory
+from sparsegnn.kernels.cpu.runtime.threads import Grid
+from sparsegnn.kernels.cpu.simd.registers import REGISTER_BYTES
+from sparsegnn.kernels.cpu.simd.vector import (
+    fma,
+    load,
+    load_or,
+    store,
+    zeros,
+)
+from sparsegnn.kernels.results import empty
 
 _ROWS = 6  # accumulated at once; with the widest tile they fill the registers
 _TILE = 64 if REGISTER_BYTES == 64 else 16
@@ -23,21 +31,28 @@ _MAX_PARTS = 64
 
 
 # fmt: off
+@kernel_factory
 @no_type_check
 def _product(tile_width: int, transposed: bool) -> Callable[..., None]:
     """out = addend + a @ b; or if `transposed`, out[block] += a.T @ b. Its "rows" are runs of a's rows."""
 
     def kernel(
-        block: int, first: int, last: int, out: Any, a: Any, b: Any, addend: Any, addend_stride: int,
-        tall: int, inner: int, width: int, begin: int, end: int,
+        block: int, first: int, last: int, out: Floats, a: Floats, b: Floats, addend: Floats | None,
+        addend_stride: int, tall: int, inner: int, width: int, begin: int, end: int,
     ) -> None:
         tile = zeros(b, 1, tile_width)
         for run in range(first, last):
             low, high = run * _RUN, min(run * _RUN + _RUN, tall)
             if transposed:
-                top, bottom, near, far, row_step, step, base = 0, inner, low, high, 1, inner, block * inner * width
+                top, bottom = 0, inner  # the rows of the result
+                first_term, last_term = low, high  # what each of them sums over
+                row_step, step = 1, inner  # a's strides along those two
+                base = block * inner * width
             else:
-                top, bottom, near, far, row_step, step, base = low, high, 0, inner, inner, 1, 0
+                top, bottom = low, high
+                first_term, last_term = 0, inner
+                row_step, step = inner, 1
+                base = 0
             for start in range(begin, end, tile_width):
                 place = base + start
                 for r0 in range(top, bottom, _ROWS):
@@ -50,8 +65,9 @@ def _product(tile_width: int, transposed: bool) -> Callable[..., None]:
                     t3 = load_or(addend, place + r3 * addend_stride, tile, tile)
                     t4 = load_or(addend, place + r4 * addend_stride, tile, tile)
                     t5 = load_or(addend, place + r5 * addend_stride, tile, tile)
-                    for k in range(near, far):
-                        factors, at = load(b, k * width + start, tile), k * step
+                    for k in range(first_term, last_term):
+                        factors = load(b, k * width + start, tile)
+                        at = k * step
                         t0, t1 = fma(factors, a[r0 * row_step + at], t0), fma(factors, a[r1 * row_step + at], t1)
                         t2, t3 = fma(factors, a[r2 * row_step + at], t2), fma(factors, a[r3 * row_step + at], t3)
                         t4, t5 = fma(factors, a[r4 * row_step + at], t4), fma(factors, a[r5 * row_step + at], t5)
@@ -68,31 +84,36 @@ def _product(tile_width: int, transposed: bool) -> Callable[..., None]:
 
 @cache
 def _spans(width: int) -> list[tuple[int, int, int]]:
+    """The width of a tile and the columns that it covers: whole tiles, then a narrower one."""
     rest = width % _TILE
     return [span for span in [(_TILE, 0, width - rest), (rest, width - rest, width)] if span[1] < span[2]]
 
 
 def _run(
-    out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, stride: int, blocks: int, transposed: bool
+    out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None, *, stride: int, blocks: int, transposed: bool
 ) -> None:
-    (tall, inner), width = a.shape, b.shape[1]
-    work = tall * inner * max(width, 16) // 8
+    a, b = a.contiguous(), b.contiguous()
+    tall, inner = a.shape
+    width = b.shape[1]
+    grid = Grid(rows=-(-tall // _RUN), blocks=blocks, work=tall * inner * max(width, 16) // 8)
     for tile_width, begin, end in _spans(width):
-        arguments = (out, a, b, addend, stride, tall, inner, width, begin, end)
-        launch((_product, tile_width, transposed), arguments, -(-tall // _RUN), blocks, work)
+        _product(tile_width, transposed).launch(
+            grid, out=out, a=a, b=b, addend=addend, addend_stride=stride,
+            tall=tall, inner=inner, width=width, begin=begin, end=end,
+        )  # fmt: skip
 
 
 def matmul(a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
-    """a [N, K] @ b [K, F] + addend, which is [F] or [N, F]."""
+    """See `HostBackend.matmul`."""
     out = empty((a.shape[0], b.shape[1]), a.dtype)
     stride = 0 if addend is None or addend.dim() == 1 else b.shape[1]
-    _run(out, a.contiguous(), b.contiguous(), addend, stride, min(a.shape[0] // _RUN + 1, 256), False)
+    _run(out, a, b, addend, stride=stride, blocks=min(a.shape[0] // _RUN + 1, 256), transposed=False)
     return out
 
 
 def transposed_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """a.T @ b for a [N, K] and b [N, F]."""
+    """See `HostBackend.transposed_matmul`. Each block adds into a part of its own."""
     count = min(a.shape[0] // max(4 * _RUN, 8 * a.shape[1]) + 2, _MAX_PARTS)
     parts = empty((count, a.shape[1], b.shape[1]), a.dtype).zero_()
-    _run(parts, a.contiguous(), b.contiguous(), parts, b.shape[1], count, True)
+    _run(parts, a, b, parts, stride=b.shape[1], blocks=count, transposed=True)
     return torch.sum(parts, 0)

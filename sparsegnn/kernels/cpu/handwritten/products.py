@@ -1,62 +1,70 @@
-"""Kernels that walk each row once per tile of features. See `schedule` for the leading arguments."""
+"""Kernels that walk each row once per tile of features. See `templates.rows` for the first parameters."""
 
 from collections.abc import Callable
-from typing import Any, no_type_check
+from typing import no_type_check
 
 import numpy as np
 
-from sparsegnn.kernels.cpu.schedule import FAR_AHEAD, LOOKAHEAD
-from sparsegnn.kernels.cpu.vector import (
+from sparsegnn.kernels.cpu.runtime.abi import Floats, Int32s
+from sparsegnn.kernels.cpu.runtime.kernel import kernel_factory
+from sparsegnn.kernels.cpu.simd.vector import (
     entry_at,
     fma,
     head_sums,
     load,
     load_or,
+    no_unroll,
     prefetch,
-    real,
-    rolled,
     store,
     where,
     zeros,
 )
+from sparsegnn.kernels.cpu.templates.rows import FEATURES_AHEAD, VALUES_AHEAD
+from sparsegnn.kernels.cpu.templates.tiles import Tile
 
 
 # fmt: off
+@kernel_factory
 @no_type_check
-def product(tile_heads: int, tile_width: int, whole: bool, counting: bool, flipped: bool) -> Callable[..., None]:
-    """SpMM into `out`, SDDMM with `mate` into `dots`, or both on one gather of `x`; gated if `own` is given."""
-    narrow = tile_heads * tile_width <= 16  # one register: sums take turns, or each would wait for the last
+def product(shape: Tile, counting: bool, flipped: bool) -> Callable[..., None]:
+    """SpMM into `out`, SDDMM with `sddmm_lhs` into `dots`, or both on one gather of `x`; gated if `own` is given."""
+    tile_heads, tile_width, is_whole_row = shape
+    is_narrow = tile_heads * tile_width <= 16  # one register: four accumulators hide the FMA latency
 
     def kernel(
-        block: int, first: int, last: int, starts: Any, stops: Any, index: Any, order: Any, ahead: int,
-        out: Any, mate: Any, row_scale: Any, own: Any,
-        x: Any, values: Any, col_scale: Any, dots: Any, other: Any, gate_values: Any, addend_stride: int,
-        addend: Any, heads: int, width: int, begin: int, end: int,
+        block: int, first: int, last: int,
+        starts: Int32s, stops: Int32s, index: Int32s, order: Int32s | None, prefetch_below: int,
+        out: Floats | None, x: Floats, values: Floats | None, row_scale: Floats | None, col_scale: Floats | None,
+        addend: Floats | None, addend_stride: int, dots: Floats | None, sddmm_lhs: Floats | None,
+        own: Floats | None, other: Floats | None, gate_values: Floats | None,
+        heads: int, width: int, begin: int, end: int,
     ) -> None:
-        if whole:
+        if is_whole_row:
             heads, width, begin, end = tile_heads, tile_width, 0, tile_width
         tile, per_head, scalar = zeros(x, tile_heads, tile_width), zeros(x, tile_heads, 1), zeros(x, 1, 1)
-        stride, one = heads * width, scalar + 1
+        stride = heads * width
+        one = scalar + 1
         for row in range(first, last):
             for head in range(0, heads, tile_heads):
                 for start in range(begin, end, tile_width):
                     offset = head * width + start
                     total = second = third = fourth = tile
                     scale = load_or(row_scale, row, scalar, one)
-                    mine = load_or(mate, row * stride + offset, tile, tile) * scale
+                    mine = load_or(sddmm_lhs, row * stride + offset, tile, tile) * scale
                     reference = load_or(own, row * stride + offset, tile, tile)
 
                     for position in range(np.int64(starts[row]), np.int64(stops[row])):
-                        rolled()
-                        if position < ahead:
-                            place = index[position + LOOKAHEAD] * stride + offset
+                        no_unroll()
+                        if position < prefetch_below:
+                            place = index[position + FEATURES_AHEAD] * stride + offset
                             prefetch(x, place, tile)
                             prefetch(other, place, tile)
                             if order is not None:
-                                place = order[position + FAR_AHEAD] * heads + head
+                                place = order[position + VALUES_AHEAD] * heads + head
                                 prefetch(values, place, per_head)
                                 prefetch(dots, place, per_head)
-                        col, slot = index[position], entry_at(order, position) * heads + head
+                        col = index[position]
+                        slot = entry_at(order, position) * heads + head
                         term = tile + 1 if counting else load(x, col * stride + offset, tile)
                         if own is not None:
                             theirs = load(other, col * stride + offset, tile)
@@ -68,11 +76,11 @@ def product(tile_heads: int, tile_width: int, whole: bool, counting: bool, flipp
                             dot = head_sums(mine * term) * weight
                             store(dots, slot, dot + load(dots, slot, per_head) if start else dot)
                         total = fma(weight * load_or(values, slot, per_head, one), term, total)
-                        if narrow:
+                        if is_narrow:
                             total, second, third, fourth = second, third, fourth, total
 
                     if out is not None:
-                        if narrow:
+                        if is_narrow:
                             total = (total + second) + (third + fourth)
                         extra = load_or(addend, row * addend_stride + offset, tile, tile)
                         store(out, row * stride + offset, fma(total, scale, extra))
@@ -80,15 +88,18 @@ def product(tile_heads: int, tile_width: int, whole: bool, counting: bool, flipp
     return kernel
 
 
+@kernel_factory
 @no_type_check
-def extremum(tile_heads: int, tile_width: int, whole: bool) -> Callable[..., None]:
+def extremum(shape: Tile) -> Callable[..., None]:
     """Row maxima, or with `sign` -1 minima."""
+    tile_heads, tile_width, is_whole_row = shape
 
     def kernel(
-        block: int, first: int, last: int, starts: Any, stops: Any, index: Any, order: Any, ahead: int,
-        out: Any, x: Any, values: Any, sign: int, heads: int, width: int, begin: int, end: int,
+        block: int, first: int, last: int,
+        starts: Int32s, stops: Int32s, index: Int32s, order: Int32s | None, prefetch_below: int,
+        out: Floats, x: Floats, values: Floats | None, sign: int, heads: int, width: int, begin: int, end: int,
     ) -> None:
-        if whole:
+        if is_whole_row:
             heads, width, begin, end = tile_heads, tile_width, 0, tile_width
         tile, per_head = zeros(x, tile_heads, tile_width), zeros(x, tile_heads, 1)
         stride = heads * width
@@ -98,9 +109,9 @@ def extremum(tile_heads: int, tile_width: int, whole: bool) -> Callable[..., Non
                     offset = head * width + start
                     best = tile - np.inf
                     for position in range(np.int64(starts[row]), np.int64(stops[row])):
-                        rolled()
-                        if position < ahead:
-                            prefetch(x, index[position + LOOKAHEAD] * stride + offset, tile)
+                        no_unroll()
+                        if position < prefetch_below:
+                            prefetch(x, index[position + FEATURES_AHEAD] * stride + offset, tile)
                         term = load(x, index[position] * stride + offset, tile) * sign
                         if values is not None:
                             term = term * load(values, entry_at(order, position) * heads + head, per_head)
@@ -110,16 +121,19 @@ def extremum(tile_heads: int, tile_width: int, whole: bool) -> Callable[..., Non
     return kernel
 
 
+@kernel_factory
 @no_type_check
-def gatv2(tile_heads: int, tile_width: int, whole: bool) -> Callable[..., None]:
+def gatv2(shape: Tile) -> Callable[..., None]:
     """GATv2's `scores` if `att` is given, else the sums of `grad` times the slopes into `out`."""
+    tile_heads, tile_width, is_whole_row = shape
 
     def kernel(
-        block: int, first: int, last: int, starts: Any, stops: Any, index: Any, order: Any, ahead: int,
-        out: Any, a: Any, b: Any, att: Any, scores: Any, grad: Any, slope: int,
-        heads: int, width: int, begin: int, end: int,
+        block: int, first: int, last: int,
+        starts: Int32s, stops: Int32s, index: Int32s, order: Int32s | None, prefetch_below: int,
+        out: Floats | None, a: Floats, b: Floats, att: Floats | None, scores: Floats | None, grad: Floats | None,
+        slope: float, heads: int, width: int, begin: int, end: int,
     ) -> None:
-        if whole:
+        if is_whole_row:
             heads, width, begin, end = tile_heads, tile_width, 0, tile_width
         tile, per_head = zeros(a, tile_heads, tile_width), zeros(a, tile_heads, 1)
         stride = heads * width
@@ -127,14 +141,15 @@ def gatv2(tile_heads: int, tile_width: int, whole: bool) -> Callable[..., None]:
             for head in range(0, heads, tile_heads):
                 for start in range(begin, end, tile_width):
                     offset = head * width + start
-                    mine, total = load(a, row * stride + offset, tile), tile
+                    mine = load(a, row * stride + offset, tile)
+                    total = tile
                     for position in range(np.int64(starts[row]), np.int64(stops[row])):
-                        rolled()
-                        if position < ahead:
-                            prefetch(b, index[position + LOOKAHEAD] * stride + offset, tile)
+                        no_unroll()
+                        if position < prefetch_below:
+                            prefetch(b, index[position + FEATURES_AHEAD] * stride + offset, tile)
                         slot = entry_at(order, position) * heads + head
                         sums = mine + load(b, index[position] * stride + offset, tile)
-                        slopes = where(sums > 0, 1, real(slope))
+                        slopes = where(sums > 0, 1, slope)
                         if att is not None:
                             score = head_sums(sums * slopes * load(att, offset, tile))
                             store(scores, slot, score + load(scores, slot, per_head) if start else score)

@@ -37,7 +37,10 @@ REGISTER_BYTES = _register_bytes()
 
 
 def lanes_for(count: int, bits: int) -> int:
-    """Never under 128 bits: LLVM would turn a choice between scalars into a branch."""
+    """The lanes of each register for `count` numbers.
+
+    Never under 128 bits: LLVM would turn a choice between scalars into a branch.
+    """
     return min(REGISTER_BYTES * 8 // bits, max(1 << (count - 1).bit_length(), 128 // bits))
 
 
@@ -59,11 +62,13 @@ def _suffix(kind: ir.VectorType) -> str:
 
 
 def splat(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
+    """A register with `scalar` in every lane."""
     empty = ir.Constant(ir.VectorType(scalar.type, lanes), None)
     return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, _ints([0] * lanes))
 
 
 def fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    """a * b + c, fused where the CPU can."""
     return _call(builder, f"llvm.fmuladd.{_suffix(a.type)}", a.type, a, b, c)
 
 
@@ -118,6 +123,7 @@ def _pieces(
 
 
 def load(builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type, count: int, lanes: int) -> Registers:
+    """`count` numbers from `pointer` on. bfloat16 is widened to float32."""
     kind, words = ir.VectorType(element, lanes), ir.VectorType(I32, lanes)
     block = []
     for address, mask in _pieces(builder, pointer, element, count, lanes):
@@ -134,6 +140,7 @@ def load(builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type, count: int,
 
 
 def store(builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type, count: int, block: Registers) -> None:
+    """Write the first `count` numbers of `block`, rounded if `element` is bfloat16."""
     lanes = block[0].type.count
     for (address, mask), register in zip(
         _pieces(builder, pointer, element, count, lanes), block, strict=True
@@ -161,16 +168,13 @@ def prefetch(builder: ir.IRBuilder, pointer: ir.Value, size: int) -> None:
     """Ask for the cache lines of `size` bytes."""
     start = builder.bitcast(pointer, ir.IntType(8).as_pointer())
     aligned = size % _CACHE_LINE == 0 or _CACHE_LINE % size == 0  # as torch aligns tensors to lines
-    for offset in [*range(0, size, _CACHE_LINE), *([] if aligned else [size - 1])]:
-        _call(
-            builder,
-            "llvm.prefetch.p0",
-            ir.VoidType(),
-            builder.gep(start, [I32(offset)]),
-            I32(0),
-            I32(3),
-            I32(1),
-        )
+    offsets = list(range(0, size, _CACHE_LINE))
+    if not aligned:
+        offsets.append(size - 1)
+    for offset in offsets:
+        # The three flags: for reading, into every level of the cache, as data.
+        address = builder.gep(start, [I32(offset)])
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
 def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
@@ -204,7 +208,7 @@ def _mix(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return builder.xor(x, builder.lshr(x, _filled(x.type, 16)))
 
 
-def survivors(
+def dropout_keep_mask(
     builder: ir.IRBuilder,
     seed: ir.Value,
     entry: ir.Value,

@@ -14,41 +14,45 @@ from numba.core import cgutils
 from numba.core.typing import signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from sparsegnn.kernels.cpu import lanes
+from sparsegnn.kernels.cpu.simd import registers as simd
 
 
 class Vector(types.Type):
-    def __init__(self, real: Any, heads: int, width: int, is_mask: bool = False) -> None:
-        self.real, self.heads, self.width, self.is_mask = real, heads, width, is_mask
+    """The Numba type of a [heads, width] block of floats, or of the mask that comparing two gives."""
+
+    def __init__(self, element_type: Any, heads: int, width: int, is_mask: bool = False) -> None:
+        self.element_type = element_type
+        self.heads = heads
+        self.width = width
+        self.is_mask = is_mask
         self.count = heads * width
-        self.lanes = lanes.lanes_for(self.count, real.bitwidth)
+        self.lanes = simd.lanes_for(self.count, element_type.bitwidth)
         self.registers = -(-self.count // self.lanes)
-        super().__init__(f"{'mask' if is_mask else 'vector'}({real}, {heads}, {width})")
+        super().__init__(f"{'mask' if is_mask else 'vector'}({element_type}, {heads}, {width})")
 
 
 @register_model(Vector)
 class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Vector) -> None:
-        element = ir.IntType(1) if kind.is_mask else manager.lookup(kind.real).get_value_type()
+        element = ir.IntType(1) if kind.is_mask else manager.lookup(kind.element_type).get_value_type()
         super().__init__(manager, kind, ir.ArrayType(ir.VectorType(element, kind.lanes), kind.registers))
 
 
 def _registers(
     context: Any, builder: ir.IRBuilder, value: ir.Value, kind: Any, shape: Vector
-) -> lanes.Registers:
+) -> simd.Registers:
     """The registers of `value`, broadcast to `shape`."""
-    if not isinstance(kind, Vector):
-        return [
-            lanes.splat(builder, context.cast(builder, value, kind, shape.real), shape.lanes)
-        ] * shape.registers
-    registers = cgutils.unpack_tuple(builder, value, kind.registers)
-    if kind.count == shape.count:
-        return registers
-    if kind.count == 1:  # as a plain scalar, LLVM can broadcast it straight from memory
-        return [
-            lanes.splat(builder, builder.extract_element(registers[0], lanes.I32(0)), shape.lanes)
-        ] * shape.registers
-    return lanes.pick(builder, registers, [i // shape.width for i in range(shape.count)], shape.lanes)
+    if isinstance(kind, Vector):
+        registers = cgutils.unpack_tuple(builder, value, kind.registers)
+        if kind.count == shape.count:
+            return registers
+        if kind.count > 1:
+            return simd.pick(builder, registers, [i // shape.width for i in range(shape.count)], shape.lanes)
+        # As a plain scalar, LLVM can broadcast it straight from memory.
+        scalar = builder.extract_element(registers[0], simd.I32(0))
+    else:
+        scalar = context.cast(builder, value, kind, shape.element_type)
+    return [simd.splat(builder, scalar, shape.lanes)] * shape.registers
 
 
 def _lanewise(
@@ -61,7 +65,7 @@ def _lanewise(
         if not vectors:
             return None
         widest = max(vectors, key=lambda kind: kind.count)
-        return Vector(widest.real, widest.heads, widest.width, is_mask)
+        return Vector(widest.element_type, widest.heads, widest.width, is_mask)
 
     typers = {1: lambda a: result(a), 2: lambda a, b: result(a, b), 3: lambda a, b, c: result(a, b, c)}
     type_callable(function)(lambda context: typers[arity])
@@ -97,9 +101,9 @@ _lanewise(operator.gt, 2, lambda builder, a, b: builder.fcmp_ordered(">", a, b),
 _lanewise(operator.eq, 2, lambda builder, a, b: builder.fcmp_ordered("==", a, b), is_mask=True)
 _lanewise(operator.ne, 2, lambda builder, a, b: builder.fcmp_unordered("!=", a, b), is_mask=True)
 _lanewise(operator.or_, 2, ir.IRBuilder.or_, is_mask=True)
-_lanewise(fma, 3, lanes.fma)
+_lanewise(fma, 3, simd.fma)
 _lanewise(where, 3, ir.IRBuilder.select)
-_lanewise(exp, 1, lanes.exp)
+_lanewise(exp, 1, simd.exp)
 
 
 def _place(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> tuple[ir.Value, ir.Type]:
@@ -111,20 +115,21 @@ def _place(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> tuple[ir
 @intrinsic(prefer_literal=True)
 def zeros(typing: Any, pointer: Any, heads: Any, width: Any) -> Any:
     """A block of zeros in the dtype in which `pointer`'s elements are summed."""
-    real = types.float64 if pointer.dtype == types.float64 else types.float32
-    kind = Vector(real, heads.literal_value, width.literal_value)
+    element_type = types.float64 if pointer.dtype == types.float64 else types.float32
+    kind = Vector(element_type, heads.literal_value, width.literal_value)
     return signature(kind, pointer, heads, width), lambda context, *_: context.get_constant_null(kind)
 
 
 def _emit_load(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
     like = sig.return_type
     return cgutils.pack_array(
-        builder, lanes.load(builder, *_place(context, builder, sig, args), like.count, like.lanes)
+        builder, simd.load(builder, *_place(context, builder, sig, args), like.count, like.lanes)
     )
 
 
 @intrinsic
 def load(typing: Any, pointer: Any, offset: Any, like: Vector) -> Any:
+    """A block shaped as `like`, from `pointer[offset]` on."""
     return signature(like, pointer, offset, like), _emit_load
 
 
@@ -138,9 +143,11 @@ def load_or(typing: Any, pointer: Any, offset: Any, like: Vector, default: Vecto
 
 @intrinsic
 def store(typing: Any, pointer: Any, offset: Any, block: Vector) -> Any:
+    """Write `block` from `pointer[offset]` on."""
+
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
         registers = _registers(context, builder, args[2], block, block)
-        lanes.store(builder, *_place(context, builder, sig, args), block.count, registers)
+        simd.store(builder, *_place(context, builder, sig, args), block.count, registers)
 
     return signature(types.void, pointer, offset, block), emit
 
@@ -152,7 +159,7 @@ def prefetch(typing: Any, pointer: Any, offset: Any, like: Vector) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
         if pointer != types.none:
             size = like.count * pointer.dtype.bitwidth // 8
-            lanes.prefetch(builder, _place(context, builder, sig, args)[0], size)
+            simd.prefetch(builder, _place(context, builder, sig, args)[0], size)
 
     return signature(types.void, pointer, offset, like), emit
 
@@ -163,22 +170,23 @@ def head_sums(typing: Any, block: Vector) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
         registers = _registers(context, builder, args[0], block, block)
-        sums = lanes.head_sums(builder, registers, block.heads, block.width, block.real.bitwidth)
+        sums = simd.head_sums(builder, registers, block.heads, block.width, block.element_type.bitwidth)
         return cgutils.pack_array(builder, sums)
 
-    return signature(Vector(block.real, block.heads, 1), block), emit
+    return signature(Vector(block.element_type, block.heads, 1), block), emit
 
 
 @intrinsic
-def survivors(typing: Any, seed: Any, entry: Any, head: Any, threshold: Any, like: Vector) -> Any:
+def dropout_keep_mask(typing: Any, seed: Any, entry: Any, head: Any, threshold: Any, like: Vector) -> Any:
     """Which heads of `entry`, from `head` on, dropout keeps."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
         return cgutils.pack_array(
-            builder, lanes.survivors(builder, args[0], args[1], args[2], args[3], like.count, like.lanes)
+            builder,
+            simd.dropout_keep_mask(builder, args[0], args[1], args[2], args[3], like.count, like.lanes),
         )
 
-    return signature(Vector(like.real, like.heads, like.width, True), *[types.int64] * 4, like), emit
+    return signature(Vector(like.element_type, like.heads, like.width, True), *[types.int64] * 4, like), emit
 
 
 @intrinsic
@@ -194,7 +202,7 @@ def entry_at(typing: Any, order: Any, position: Any) -> Any:
 
 
 @intrinsic
-def rolled(typing: Any) -> Any:
+def no_unroll(typing: Any) -> Any:
     """Keep LLVM from unrolling the enclosing loop. On short rows each extra branch is one more misprediction."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
@@ -202,11 +210,3 @@ def rolled(typing: Any) -> Any:
         builder.call(nothing, [], attrs=["convergent", "nounwind"])
 
     return signature(types.void), emit
-
-
-@intrinsic
-def real(typing: Any, word: Any) -> Any:
-    """The float that a launch passed as 64 bits."""
-    return signature(types.float64, types.int64), lambda _, builder, sig, args: builder.bitcast(
-        args[0], ir.DoubleType()
-    )

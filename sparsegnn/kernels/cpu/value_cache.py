@@ -8,27 +8,28 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from sparsegnn.kernels.cpu import indices
-from sparsegnn.kernels.cpu.frames import words
-from sparsegnn.kernels.cpu.memory import empty
-from sparsegnn.kernels.cpu.threads import launch, spread
 from sparsegnn.kernels.entries import Entries
+from sparsegnn.kernels.results import empty
+from sparsegnn.kernels.selection import matches_copy
 from sparsegnn.kernels.storage import is_wrapper
 
-_LEAST_ENTRIES = 1 << 19  # fewer values than this are gathered from the cache
+_LEAST_ENTRIES = 1 << 19  # fewer values than this are gathered from the CPU's cache
 _PATIENCE = 3  # calls before a copy is likely to repay its making
+_PENALTY = 8 * _PATIENCE  # further calls, after the values have changed
 
 
 def in_csr_order(entries: Entries, values: Tensor) -> Tensor | None:
     """`values` by CSR position, if this very tensor keeps coming back unchanged; else None."""
-    if entries.nnz < _LEAST_ENTRIES or values.requires_grad or (order := entries.csr.order) is None:
+    if entries.nnz < _LEAST_ENTRIES or values.requires_grad or is_wrapper(values):
         return None
-    if is_wrapper(values):
+    order = entries.csr.order
+    if order is None:
         return None
     last = entries.derived("constant values", WeakTensorKeyDictionary)  # its one item dies with the tensor
     calls, copy, ordered = last.get(values, (0, None, None))
-    if copy is not None and not _same_bits(copy, values):
-        calls, copy, ordered = -8 * _PATIENCE, None, None
+    if copy is not None and not matches_copy(copy, values):
+        calls = -_PENALTY
+        copy = ordered = None
     elif calls == _PATIENCE:
         copy = empty(values.shape, values.dtype).copy_(values)
         ordered = torch.index_select(copy, 0, order, out=empty(values.shape, values.dtype))
@@ -36,13 +37,3 @@ def in_csr_order(entries: Entries, values: Tensor) -> Tensor | None:
         last.clear()
     last[values] = calls + 1, copy, ordered
     return ordered
-
-
-def _same_bits(copy: Tensor, values: Tensor) -> bool:
-    if copy.shape != values.shape or copy.dtype != values.dtype or values.is_neg():
-        return False
-    old, new, (differs, place) = copy.view(torch.int32), values.contiguous().view(torch.int32), words(1)
-    launch(
-        (indices.compare,), (new, new, old, old, place), old.numel(), spread(old.numel()), old.numel() * 16
-    )
-    return not differs[0]

@@ -1,0 +1,1 @@
+"""The hand-written kernels, one family to a file."""

@@ -1,0 +1,1 @@
+"""What runs any kernel: its ABI, the compiler and its disk cache, and the threads."""

@@ -1,0 +1,160 @@
+"""Kernels that are launched with named, typed arguments.
+
+    @kernel_factory
+    def scale(width):
+        def kernel(block, first, last, out: Floats, x: Floats, factor: float): ...
+
+        return kernel
+
+    scale(8).launch(Grid(rows), out=out, x=x, factor=0.5)
+
+On a small graph a launch costs more than its kernel. So each kernel gets a launcher of its own, printed as
+straight-line Python, in which Python itself checks the names.
+"""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, NoReturn
+
+import torch
+from numba import types
+from torch import Tensor
+
+from sparsegnn.kernels.cpu.runtime import compiler, threads
+from sparsegnn.kernels.cpu.runtime.abi import ARGUMENTS, KERNEL, Address, Parameter, Pointer, parameters_of
+from sparsegnn.kernels.storage import in_memory
+
+Factory = Callable[..., Callable[..., None]]
+
+_LAUNCHER = """
+def launch(_grid, /, {keywords}):
+{pointers}
+    _key = ({key})
+    _code = _addresses.get(_key) or _specialize(_key)
+    _rows, _blocks, _work, _starts, _first_block = _grid
+    _frame = _Frame()
+    try:
+        _pack(_frame, {offset}, _code, _rows, _blocks, _first_block, _starts, {words})
+    except _PackError:
+        _refuse_numbers(locals())
+    _run(_frame, _blocks, _work)
+"""
+# The address of a tensor without memory is only its offset.
+_POINTER = """
+    if {x} is None:
+        _address_{x}, _dtype_{x} = 0, None
+    elif _type({x}) is _Address:
+        _address_{x}, _dtype_{x} = {x}
+    elif _isinstance({x}, _Tensor):
+        {x} = {x}.contiguous()
+        _address_{x}, _dtype_{x} = {x}.data_ptr(), {x}.dtype
+        if _address_{x} == {x}.storage_offset() * _dtype_{x}.itemsize or _dtype_{x} is _float16 or {x}.is_neg():
+            {x} = _readable({x})
+            _address_{x}, _dtype_{x} = {x}.data_ptr(), {x}.dtype
+    else:
+        _refuse("{x}", "a tensor", {x})
+"""
+
+
+class Kernel:
+    """The function that `factory(*constants)` returns, compiled on first use for each set of dtypes.
+
+    `launch(grid, **arguments)` runs it to the end. Tensors that it writes must be contiguous, and not float16.
+    The constants' `repr` is part of the cache key, so generated source is cached by passing it as a constant.
+    """
+
+    def __init__(self, factory: Factory, *constants: Any) -> None:
+        self._factory = factory
+        self._constants = constants
+        self._parameters = parameters_of(factory(*constants))
+        self.launch: Callable[..., None] = self._launcher()
+
+    def _launcher(self) -> Any:
+        codes = "".join("d" if parameter.kind is float else "q" for parameter in self._parameters)
+        self._addresses: dict[tuple[Any, ...], int] = {}
+        namespace = {
+            "_Address": Address,
+            "_Frame": ctypes.c_int64 * (ARGUMENTS + len(self._parameters)),
+            "_PackError": (struct.error, TypeError),
+            "_Tensor": Tensor,
+            "_addresses": self._addresses,
+            "_float16": torch.float16,
+            "_isinstance": isinstance,
+            "_pack": struct.Struct(f"={ARGUMENTS - KERNEL}q{codes}").pack_into,
+            "_readable": _readable,
+            "_refuse": _refuse,
+            "_refuse_numbers": self._refuse_numbers,
+            "_run": threads.run,
+            "_specialize": self._specialize,
+            "_type": type,
+        }
+        exec(_compiled_launcher(tuple(self._parameters)), namespace)
+        return namespace["launch"]
+
+    def _specialize(self, key: tuple[Any, ...]) -> int:
+        """Compile for `key`, which has an item for each parameter whose type can vary."""
+        given = iter(key)
+        arguments = [p.numba_type(next(given) if _varies(p) else p.kind) for p in self._parameters]
+        signature = types.void(types.int64, types.int64, types.int64, *arguments)
+        self._addresses[key] = compiler.build(self._factory, self._constants, signature, from_frame=True)
+        return self._addresses[key]
+
+    def _refuse_numbers(self, arguments: dict[str, Any]) -> NoReturn:
+        for name, kind, is_optional in self._parameters:
+            value = arguments[name]
+            if kind in (int, float) and not (is_optional and value is None):
+                try:
+                    struct.pack("=d" if kind is float else "=q", value)
+                except (struct.error, TypeError):
+                    _refuse(name, "a float" if kind is float else "a 64-bit integer", value)
+        _refuse("grid", "integers", arguments["_grid"])
+
+
+def kernel_factory(factory: Factory) -> Callable[..., Kernel]:
+    """Turn a function from constants to a kernel's body into one that returns the `Kernel`, made once."""
+
+    @cache
+    @wraps(factory)
+    def make(*constants: Any) -> Kernel:
+        return Kernel(factory, *constants)
+
+    return make
+
+
+def _varies(parameter: Parameter) -> bool:
+    return parameter.is_optional or issubclass(parameter.kind, Pointer)
+
+
+@cache
+def _compiled_launcher(parameters: tuple[Parameter, ...]) -> Any:
+    keywords, pointers, key, words = [], [], [], []
+    for name, kind, is_optional in parameters:
+        keywords.append(f"{name}=None" if is_optional else name)
+        if issubclass(kind, Pointer):
+            pointers.append(_POINTER.format(x=name))
+            key.append(f"_dtype_{name}, ")
+            words.append(f"_address_{name}")
+        elif is_optional:
+            key.append(f"None if {name} is None else True, ")
+            words.append(f"0 if {name} is None else {name}")
+        else:
+            words.append(name)
+    source = _LAUNCHER.format(
+        keywords=", ".join(["*", *keywords]) if keywords else "",
+        pointers="".join(pointers),
+        key="".join(key),
+        offset=8 * KERNEL,
+        words=", ".join(words),
+    )
+    return compile(source, "<kernel launcher>", "exec")
+
+
+def _readable(x: Tensor) -> Tensor:
+    x = in_memory(x)
+    return x.float() if x.dtype is torch.float16 else x
+
+
+def _refuse(name: str, expected: str, value: Any) -> NoReturn:
+    raise TypeError(f"the kernel's {name!r} takes {expected}, got {value!r}")

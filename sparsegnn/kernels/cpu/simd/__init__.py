@@ -1,0 +1,1 @@
+"""The SIMD vector type that kernels compute with, and its LLVM code."""

@@ -1,0 +1,61 @@
+"""The further kernels of the CPU backend. Without it, callers use torch's own operators for these jobs."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+
+from torch import Tensor
+
+from sparsegnn.kernels.backend import Backend
+from sparsegnn.kernels.entries import Csr, Entries
+
+
+class HostBackend(Backend):
+    """A backend with dense kernels and a sparse-sparse product. The rules of `Backend` hold here too."""
+
+    has_fast_matmul: bool  # whether `matmul` can beat BLAS on this CPU
+
+    @abstractmethod
+    def matmul(self, a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
+        """A tall a [N, K] @ b [K, F] + addend, which is [F] or [N, F]. All are float32."""
+
+    @abstractmethod
+    def transposed_matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """a.T @ b for a [N, K] and b [N, F] in float32."""
+
+    @abstractmethod
+    def add(self, x: Tensor, addend: Tensor) -> Tensor:
+        """x + addend, which has x's dtype and broadcasts to x's shape."""
+
+    @abstractmethod
+    def dropout(self, x: Tensor, seed: int, p: float) -> Tensor:
+        """Zero each number with probability p and rescale the rest. The mask depends on the seed and the shape."""
+
+    @abstractmethod
+    def transposed(self, x: Tensor) -> Tensor:
+        """A contiguous x.T, in float32 or float64."""
+
+    @abstractmethod
+    def to_slab(self, x: Tensor, width: int) -> Tensor:
+        """x.T for x [B, M], with zeros up to `width` columns. A slab of width 1 is a view."""
+
+    @abstractmethod
+    def from_slab(self, slab: Tensor, out: Tensor, bias: Tensor | None) -> None:
+        """Fill the contiguous `out` with slab.T + bias, without the padding."""
+
+    # C = A @ B for sparse A and B. Values are [E], all float32 or all float64.
+
+    @abstractmethod
+    def product_entries(
+        self, a: Entries, b: Entries, check_count: Callable[[int], None]
+    ) -> tuple[Tensor, Csr]:
+        """C's entries, sorted and distinct: their rows, and their CSR. `check_count` may refuse their number."""
+
+    @abstractmethod
+    def product_values(self, a: Entries, b: Entries, c: Entries, a_val: Tensor, b_val: Tensor) -> Tensor:
+        """C's values."""
+
+    @abstractmethod
+    def product_left_gradient(
+        self, a: Entries, b: Entries, c: Entries, b_val: Tensor, c_val: Tensor
+    ) -> Tensor:
+        """C @ B.T at A's entries."""

@@ -1,0 +1,47 @@
+"""Memory for results: for every backend, and for the fake results that tracing asks for."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from sparsegnn.kernels.backend import sum_dtype
+
+CPU = torch.device("cpu")
+_HUGE_FROM = 4 << 20
+
+if sys.platform == "linux":
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class _Sized(Protocol):
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def nnz(self) -> int: ...
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
+    """`torch.empty`, on huge pages when large: faults on small pages can take as long as the kernel."""
+    out = torch.empty(shape, dtype=dtype, device=device)
+    if sys.platform == "linux" and type(out) is Tensor and out.is_cpu and out.nbytes >= _HUGE_FROM:
+        skip = -out.data_ptr() % mmap.PAGESIZE
+        whole_pages = (out.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
+        _madvise(out.data_ptr() + skip, whole_pages, mmap.MADV_HUGEPAGE)
+    return out
+
+
+def like_rows(entries: _Sized, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Room for features like x for each row: [N, F] or [N, H, F], by default in x's dtype."""
+    return empty((entries.shape[0], *x.shape[1:]), dtype or x.dtype, x.device)
+
+
+def like_entries(entries: _Sized, x: Tensor) -> Tensor:
+    """Room for one coefficient for each entry and head of the features x: [E] or [E, H]."""
+    return empty((entries.nnz, *x.shape[1:-1]), sum_dtype(x.dtype), x.device)
