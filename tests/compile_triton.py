@@ -9,7 +9,7 @@ from oracles import random_pattern
 from triton.backends.compiler import GPUTarget
 
 import sparsegnn
-from sparsegnn.kernels.cuda import BACKEND
+from sparsegnn.kernels.cuda import BACKEND, probe
 
 target = GPUTarget("cuda", int(sys.argv[1]), 32)
 triton.runtime.driver.set_active(
@@ -28,6 +28,7 @@ def compile_only(kernel, *args, warmup, **options):
 
 triton.JITFunction.run = compile_only
 
+probe._store_zero[(1,)](torch.ones(1))
 with sparsegnn.use_backend("reference"):
     entries = random_pattern(4, 4, 99).structure
     x, values, scale = torch.ones(4, 8, 8), torch.ones(99, 8), torch.ones(4)

@@ -14,7 +14,9 @@ from sparsegnn.kernels import reference
 
 pytest.importorskip("triton")
 
-from sparsegnn.kernels.cuda.work import MAX_LANES, SHORTEST_CUT, work_of
+from sparsegnn.kernels.cuda.pairs import _normalize
+from sparsegnn.kernels.cuda.tiles import launch, tile_for
+from sparsegnn.kernels.cuda.work import MAX_WALKERS, SHORTEST_CUT, work_of
 
 triton_only = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 
@@ -35,7 +37,7 @@ def test_work_lists_cover_each_row_once(lengths):
     row = torch.repeat_interleave(torch.tensor(lengths))
     structure = Pattern(row, torch.zeros_like(row), (len(lengths), 1)).structure
     work, indptr = work_of(structure), structure.csr.indptr.tolist()
-    assert len(work.segments) % MAX_LANES == 0 and (work.segments[work.size :, 0] == -1).all()
+    assert len(work.segments) % MAX_WALKERS == 0 and (work.segments[work.size :, 0] == -1).all()
 
     reached, slots = dict(enumerate(indptr[:-1])), {}
     for row, start, length, slot in sorted(work.segments.tolist()):
@@ -75,6 +77,12 @@ def test_scales_and_addend_count_once_in_a_hub(backend, addend):
         torch.testing.assert_close(ours, theirs)
 
 
+def test_a_launch_names_all_of_the_kernel_s_parameters():
+    tile, x = tile_for("entries", 1, 1, 4), torch.ones(1, 1)
+    with pytest.raises(TypeError, match=r"_normalize takes .*'stats'.*, got .*'stat'"):
+        launch(_normalize, tile, 1, rows=x, nnz=1, out=x, scores=x, stat=x)
+
+
 @pytest.mark.parametrize("capability", [80, 90])
 def test_triton_kernels_compile(capability):
     script = Path(__file__).with_name("compile_triton.py")
@@ -84,5 +92,5 @@ def test_triton_kernels_compile(capability):
     )
     assert done.returncode == 0 and "triton/" not in done.stderr, done.stderr  # nor any warning from it
     assert set(done.stdout.split()) == {
-        "_reduce_rows", "_reduce_pairs", "_normalize", "_attend", "_by_rows", "_by_columns",
+        "_reduce_rows", "_reduce_pairs", "_normalize", "_attend", "_by_rows", "_by_columns", "_store_zero",
     }  # fmt: skip

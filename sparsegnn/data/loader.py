@@ -60,8 +60,10 @@ class NeighborLoader(torch_geometric.loader.NeighborLoader):
                 f"NeighborLoader needs a homogeneous Data with an edge_index, got {type(data).__name__}"
             )
         lacking = [name for name, default in UNSUPPORTED.items() if kwargs.pop(name, default) != default]
-        lacking += ["input_time"] * (input_time is not None)
-        lacking += ["subgraph_type='induced'"] * (SubgraphType(subgraph_type) is SubgraphType.induced)
+        if input_time is not None:
+            lacking.append("input_time")
+        if SubgraphType(subgraph_type) is SubgraphType.induced:
+            lacking.append("subgraph_type='induced'")
         if lacking:
             raise NotImplementedError(f"sparsegnn's NeighborLoader does not support {', '.join(lacking)}")
         both_ways = SubgraphType(subgraph_type) is SubgraphType.bidirectional
@@ -70,6 +72,7 @@ class NeighborLoader(torch_geometric.loader.NeighborLoader):
         super().__init__(data, num_neighbors, seeds, neighbor_sampler=sampler, **kwargs)
 
     def collate_fn(self, index: Tensor | list[int]) -> Any:
+        """Sample the subgraph around these places in `input_nodes`."""
         # NumPy reads a list several times faster than torch does.
         return super().collate_fn(
             torch.from_numpy(np.array(index, np.int64)) if isinstance(index, list) else index

@@ -16,10 +16,12 @@ _WORD = 0xFFFFFFFF
 
 
 def threshold(p: float) -> int:
+    """The least 24-bit draw that is kept."""
     return round(p * (1 << 24))
 
 
 def rescale(p: float) -> float:
+    """The factor for what is kept."""
     return 1 / (1 - p) if p < 1 else 0.0
 
 

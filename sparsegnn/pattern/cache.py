@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import torch
@@ -16,12 +16,19 @@ from sparsegnn.pattern.structure import Memo, Structure, check_size
 # Slices of one long tensor share its storage, and must not pile up while it lives.
 _PER_STORAGE = 8
 
+
+class _Owned(NamedTuple):
+    buffer: ref[Tensor]
+    stamp: object = None  # the buffer's version and the sizes, when it was last compared
+    structure: Structure | None = None
+
+
 # A hit here proves nothing, since NumPy, DLPack and `.data` write without a trace: it is compared in full.
 _seen: WeakKeyDictionary[object, dict[tuple[int, ...], Slot]] = WeakKeyDictionary()
 # Private copies, by address. A memo lives no longer than its copy, so a hit here needs no comparison.
 _private: WeakValueDictionary[tuple[object, ...], Memo] = WeakValueDictionary()
 # Module buffers, with the state in which each was last compared.
-_owned: WeakKeyDictionary[torch.UntypedStorage, tuple[object, ref[Tensor], Any]] = WeakKeyDictionary()
+_owned: WeakKeyDictionary[torch.UntypedStorage, _Owned] = WeakKeyDictionary()
 
 _STEPS: dict[str, Callable[[Structure], Structure]] = {
     "T": attrgetter("T"),
@@ -55,7 +62,9 @@ def checked(row: Tensor, col: Tensor, shape: tuple[int, int]) -> Structure:
 
 def _refuse(row: Tensor, col: Tensor, shape: tuple[int, int]) -> NoReturn:
     for name, index, size in ("row (target node)", row, shape[0]), ("column (source node)", col, shape[1]):
-        for entry in ((index < 0) | (index >= size)).nonzero()[:1, 0].tolist():
+        outside = ((index < 0) | (index >= size)).nonzero()
+        if len(outside):
+            entry = int(outside[0])
             raise IndexError(f"entry {entry} has {name} {int(index[entry])}, outside the range [0, {size})")
     raise RuntimeError("the indices changed while they were being read")
 
@@ -118,24 +127,27 @@ def clear_cache() -> None:
 
 def claim(indices: Tensor) -> None:
     """Tell `resolve` that a compiled program which reads these [2, E] indices may go through `owned`."""
-    _owned.setdefault(indices.untyped_storage(), (None, ref(indices), None))
+    _owned.setdefault(indices.untyped_storage(), _Owned(ref(indices)))
 
 
 def owned(indices: Tensor, shape: tuple[int, int]) -> Structure:
     """`cached` for a module's [2, E] buffer. A CUDA graph takes it as it was on its last use before capture."""
     if indices.is_inference():  # which has no version
         return cached(indices[0], indices[1], shape, pinned=True)
-    storage, stamp = indices.untyped_storage(), (indices._version, indices.shape, shape)
-    entry = _owned.get(storage) if capturing(indices) else None
-    if entry is None or entry[0] != stamp or entry[1]() is not indices:
-        entry = _owned[storage] = stamp, ref(indices), cached(indices[0], indices[1], shape, pinned=True)
-    return entry[2]
+    storage = indices.untyped_storage()
+    stamp = (indices._version, indices.shape, shape)
+    last = _owned.get(storage) if capturing(indices) else None
+    if last is not None and last.structure is not None and last.stamp == stamp and last.buffer() is indices:
+        return last.structure
+    structure = cached(indices[0], indices[1], shape, pinned=True)
+    _owned[storage] = _Owned(ref(indices), stamp, structure)
+    return structure
 
 
 def _buffer_of(row: Tensor, col: Tensor) -> Tensor | None:
     """The claimed buffer whose two rows these are."""
     entry = _owned.get(row.untyped_storage())
-    buffer = None if entry is None else entry[1]()
+    buffer = None if entry is None else entry.buffer()
     return buffer if buffer is not None and row.is_set_to(buffer[0]) and col.is_set_to(buffer[1]) else None
 
 

@@ -48,14 +48,17 @@ class Pattern:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """(N, M): the numbers of rows and of columns."""
         return self.structure.shape
 
     @property
     def nnz(self) -> int:
+        """E, the number of entries, duplicates included."""
         return self.structure.nnz
 
     @property
     def device(self) -> torch.device:
+        """Where the indices are."""
         return self.structure.device
 
     @property
@@ -146,17 +149,20 @@ def index_pairs(name: str, indices: Tensor) -> Tensor:
 
 
 def check_dense(name: str, x: Tensor) -> None:
+    """Require a strided tensor."""
     if not isinstance(x, Tensor) or x.layout is not torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got {getattr(x, 'layout', type(x).__name__)}")
 
 
 def check_index(name: str, index: Tensor) -> None:
+    """Require a strided tensor of int64 or int32."""
     check_dense(name, index)
     if index.dtype is not torch.int64 and index.dtype is not torch.int32:
         raise TypeError(f"{name} must have dtype torch.int64 or torch.int32, got {index.dtype}")
 
 
 def check_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """`shape` as two sizes that a pattern may have."""
     if len(shape) != 2 or shape[0] < 0 or shape[1] < 0:
         raise ValueError(f"shape must be two sizes of at least 0, got {tuple(shape)}")
     if tracing():  # sizes may be symbolic
@@ -197,9 +203,8 @@ def _flatten(pattern: Pattern) -> tuple[dict[str, Any], None]:
 
 def _unflatten(leaves: Iterable[Any], context: None) -> Pattern:
     row, col, size = leaves
-    if not all(
-        isinstance(leaf, Tensor) for leaf in (row, col, size)
-    ):  # torch also fills trees with other things
+    # torch also fills trees with other things than tensors.
+    if not all(isinstance(leaf, Tensor) for leaf in (row, col, size)):
         pattern = object.__new__(Pattern)
         vars(pattern).update(_row=row, _col=col, _size=size)
         return pattern

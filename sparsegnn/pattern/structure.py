@@ -40,6 +40,7 @@ class Structure:
 
     @staticmethod
     def of(row: Tensor, col: Tensor, shape: tuple[int, int], loops: int | None = None) -> "Structure":
+        """A new structure that takes over int32 indices which are known to be in range."""
         check_size(shape, row.shape[0])
         memo = Memo()
         memo.loops = loops
@@ -109,9 +110,11 @@ class Structure:
 
     def off_diagonal(self) -> Tensor:
         """The numbers of the entries that are not on the diagonal."""
-        off, loops = self.row != self.col, self.memo.loops
+        off = self.row != self.col
+        if self.memo.loops is None:
+            return off.nonzero()[:, 0]
         # With a known count, the device does not have to report back.
-        return (off.nonzero() if loops is None else torch.nonzero_static(off, size=self.nnz - loops))[:, 0]
+        return torch.nonzero_static(off, size=self.nnz - self.memo.loops)[:, 0]
 
     def without_loops(self, kept: int = 0) -> "Structure":
         """The entries off the diagonal, in order. `kept` matters to `Traced` only."""
@@ -136,6 +139,7 @@ _MISSING: Any = object()
 
 
 def check_size(shape: tuple[int, int], nnz: int) -> None:
+    """Refuse sizes that int32 indices cannot hold."""
     if shape[0] >= LIMIT or shape[1] >= LIMIT or nnz >= LIMIT:
         raise ValueError(
             f"a pattern has fewer than {LIMIT:,} rows, columns and entries; got shape {shape} with {nnz:,} entries"

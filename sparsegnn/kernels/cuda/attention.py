@@ -41,7 +41,7 @@ def _attend(
         att = read(att, tl.full((), 0, tl.int32), True, h, k, T.heads, T.keys)
 
     if out is None:
-        result = tl.full((1, T.head_block, T.lanes, 1), 0, wide)
+        result = tl.full((1, T.head_block, T.walkers, 1), 0, wide)
     else:
         # Zeros from a load that reads nothing, so that the statistics share the features' threads.
         result = read(out, row, row < -1, h, f, T.heads, T.width)
@@ -86,11 +86,14 @@ def attend(work: Work, formula: Formula, out: Tensor | None, stats: Tensor) -> N
     """
     kind = "attention" if work.indices is not None else "merge"
     if out is None:
-        tile, parts = tile_for(kind, stats.shape[2], 1, stats.element_size()), None
+        tile = tile_for(kind, stats.shape[2], 1, stats.element_size())
     else:
-        tile, parts = formula.tile(kind, out), parts_for(work, out)
+        tile = formula.tile(kind, out)
+    parts = parts_for(work, out)
     part_stats = parts_for(work, stats)
-    lists = work.segments, work.indices, work.order
-    launch(_attend, tile, work.size, *lists, out, parts, stats, part_stats, *formula.arguments())
+    launch(
+        _attend, tile, work.size, **work.arguments(), **formula.arguments(),
+        out=out, parts=parts, stats=stats, part_stats=part_stats,
+    )  # fmt: skip
     if work.hubs is not None:
         attend(work.hubs, Formula("parts", b=part_stats, v=parts), out, stats)

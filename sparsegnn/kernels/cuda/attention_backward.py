@@ -16,8 +16,8 @@ from torch import Tensor
 
 from sparsegnn.kernels.cuda.blocks import (
     FEATURE,
-    LANE,
     STEP,
+    WALKER,
     advance,
     deliver,
     features,
@@ -30,8 +30,9 @@ from sparsegnn.kernels.cuda.blocks import (
 )
 from sparsegnn.kernels.cuda.rows import parts_for, reduce_rows
 from sparsegnn.kernels.cuda.scores import Formula, biased, dropped, keys_of, score_gradient, score_of
-from sparsegnn.kernels.cuda.tiles import dense, launch
+from sparsegnn.kernels.cuda.tiles import launch, operand
 from sparsegnn.kernels.cuda.work import Work
+from sparsegnn.kernels.results import empty
 
 
 @triton.jit(do_not_specialize=["threshold"])
@@ -43,21 +44,21 @@ def _by_rows(
     row, start, length, slot = segment(segments, T)
     h, f, k = heads(T), features(T), tl.arange(0, T.key_block)[:, None, None, None]
     wide: tl.constexpr = stats.dtype.element_ty
-    real, i, scalar = row >= 0, row.to(tl.int64), tl.full((), factor, wide)
-    mine, upstream = keys_of(a, i, real, h, k, T), read(grad, i, real, h, f, T.heads, T.width)
+    exists, i, scalar = row >= 0, row.to(tl.int64), tl.full((), factor, wide)
+    mine, upstream = keys_of(a, i, exists, h, k, T), read(grad, i, exists, h, f, T.heads, T.width)
     if att is not None:
         att = read(att, tl.full((), 0, tl.int32), True, h, k, T.heads, T.keys)
-    top, total = per_head(stats, 2 * i, real, h, T), per_head(stats, 2 * i + 1, real, h, T)
+    top, total = per_head(stats, 2 * i, exists, h, T), per_head(stats, 2 * i + 1, exists, h, T)
     inverse = 1 / tl.where(total == 0, 1, total)
-    mean = tl.sum(upstream * read(out, i, real, h, f, T.heads, T.width), FEATURE, keep_dims=True)
+    mean = tl.sum(upstream * read(out, i, exists, h, f, T.heads, T.width), FEATURE, keep_dims=True)
     # All parts of a hub write the same numbers.
-    write(summary, 4 * i, real, h, 0, T.heads, 1, top)
-    write(summary, 4 * i + 1, real, h, 0, T.heads, 1, inverse)
-    write(summary, 4 * i + 2, real, h, 0, T.heads, 1, mean)
+    write(summary, 4 * i, exists, h, 0, T.heads, 1, top)
+    write(summary, 4 * i + 1, exists, h, 0, T.heads, 1, inverse)
+    write(summary, 4 * i + 2, exists, h, 0, T.heads, 1, mean)
     if SCORE == "gat":
-        write(summary, 4 * i + 3, real, h, 0, T.heads, 1, mine)
+        write(summary, 4 * i + 3, exists, h, 0, T.heads, 1, mine)
 
-    d_mine = tl.full((T.key_block, T.head_block, T.lanes, 1), 0, wide)
+    d_mine = tl.full((T.key_block, T.head_block, T.walkers, 1), 0, wide)
     d_att = d_mine
     done, longest = 0, tl.max(length)
     while done < longest:
@@ -79,7 +80,7 @@ def _by_rows(
 
     deliver(d_a, a_parts, row, slot, h, k, T.heads, T.keys, d_mine)
     if att is not None:
-        share = tl.sum(tl.where(length > 0, d_att, 0), LANE, keep_dims=True)
+        share = tl.sum(tl.where(length > 0, d_att, 0), WALKER, keep_dims=True)
         write(att_parts, tl.program_id(0) // T.count, True, h, k, T.heads, T.keys, share)
 
 
@@ -98,8 +99,8 @@ def _by_columns(
     if att is not None:
         att = read(att, tl.full((), 0, tl.int32), True, h, k, T.heads, T.keys)
 
-    d_mine = tl.full((T.key_block, T.head_block, T.lanes, 1), 0, wide)
-    d_message = tl.full((T.width_block, T.head_block, T.lanes, 1), 0, wide)
+    d_mine = tl.full((T.key_block, T.head_block, T.walkers, 1), 0, wide)
+    d_message = tl.full((T.width_block, T.head_block, T.walkers, 1), 0, wide)
     done, longest = 0, tl.max(length)
     while done < longest:
         row, entry, live = advance(indices, order, start, length, done, T)
@@ -136,27 +137,29 @@ def attend_backward(
     d_scores: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients for `a`, `b`, and `v` or `att`. `d_scores` is filled if it is given."""
-    _, a, b, v, att, *_ = formula
+    a, b, v, att = formula.a, formula.b, formula.v, formula.att
     assert a is not None and b is not None
-    tile, arguments, upstream = formula.tile("gradient", out), formula.arguments(), dense(grad)
+    tile = formula.tile("gradient", out)
     summary = stats.new_empty(stats.shape[0], 4, tile.heads)
+    shared = {**formula.arguments(), "grad": operand(grad), "summary": summary}
 
-    d_a = a.new_empty(a.shape)
+    d_a = empty(a.shape, a.dtype, a.device)
     a_parts = parts_for(rows, d_a)
-    att_parts = None if att is None else att.new_empty(-(-rows.size // tile.lanes), *att.shape)
+    att_parts = None if att is None else att.new_empty(-(-rows.size // tile.walkers), *att.shape)
     launch(
-        _by_rows, tile, rows.size, rows.segments, rows.indices, rows.order,
-        d_a, a_parts, att_parts, d_scores, summary, dense(out), dense(stats), upstream, *arguments,
+        _by_rows, tile, rows.size, **rows.arguments(), **shared,
+        d_a=d_a, a_parts=a_parts, att_parts=att_parts, d_scores=d_scores, out=operand(out), stats=operand(stats),
     )  # fmt: skip
     _merge(rows, d_a, a_parts)
     d_att = None if att_parts is None else att_parts.sum(0)
     del a_parts, att_parts  # the next pass can have their memory
 
-    d_b, d_v = b.new_empty(b.shape), None if v is None else v.new_empty(v.shape)
-    b_parts, v_parts = parts_for(cols, d_b), None if d_v is None else parts_for(cols, d_v)
+    d_b = empty(b.shape, b.dtype, b.device)
+    d_v = None if v is None else empty(v.shape, v.dtype, v.device)
+    b_parts, v_parts = parts_for(cols, d_b), parts_for(cols, d_v)
     launch(
-        _by_columns, tile, cols.size, cols.segments, cols.indices, cols.order,
-        d_b, b_parts, d_v, v_parts, summary, upstream, *arguments,
+        _by_columns, tile, cols.size, **cols.arguments(), **shared,
+        d_b=d_b, b_parts=b_parts, d_v=d_v, v_parts=v_parts,
     )  # fmt: skip
     _merge(cols, d_b, b_parts)
     _merge(cols, d_v, v_parts)

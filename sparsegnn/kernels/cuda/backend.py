@@ -8,18 +8,15 @@ from sparsegnn.kernels.cuda import probe
 from sparsegnn.kernels.cuda.attention import attend
 from sparsegnn.kernels.cuda.attention_backward import attend_backward
 from sparsegnn.kernels.cuda.blocks import INTERPRETED
-from sparsegnn.kernels.cuda.pairs import normalize, per_entry, reduce_pairs
+from sparsegnn.kernels.cuda.pairs import normalize, reduce_pairs
 from sparsegnn.kernels.cuda.rows import reduce_rows
 from sparsegnn.kernels.cuda.scores import Formula
 from sparsegnn.kernels.cuda.tiles import WIDEST_HEAD
 from sparsegnn.kernels.cuda.work import work_of
 from sparsegnn.kernels.entries import Entries
+from sparsegnn.kernels.results import like_entries, like_rows
 
 Maybe = Tensor | None
-
-
-def _per_row(entries: Entries, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return like.new_empty((entries.shape[0], *like.shape[1:]), dtype=dtype)
 
 
 def _fusable(*operands: Maybe) -> bool:
@@ -28,6 +25,8 @@ def _fusable(*operands: Maybe) -> bool:
 
 
 class Triton(Backend):
+    """Triton kernels. `Backend` says what each method computes."""
+
     name = "triton"
 
     def accepts(self, device: torch.device) -> bool:
@@ -45,7 +44,7 @@ class Triton(Backend):
         col_scale: Maybe = None,
         addend: Maybe = None,
     ) -> Tensor:
-        out = _per_row(entries, x)
+        out = like_rows(entries, x)
         reduce_rows(work_of(entries), out, values, x, row_scale=row_scale, col_scale=col_scale, addend=addend)
         return out
 
@@ -54,7 +53,7 @@ class Triton(Backend):
     ) -> Tensor:
         if not _fusable(a, b):
             return reduce_pairs(entries, a, b, row_scale=row_scale, col_scale=col_scale)
-        dots = per_entry(entries, a)
+        dots = like_entries(entries, a)
         reduce_rows(
             work_of(entries), None, None, b, row_scale=row_scale, col_scale=col_scale, own=a, dots=dots
         )
@@ -65,12 +64,14 @@ class Triton(Backend):
     ) -> tuple[Tensor, Tensor]:
         if not _fusable(x, grad):
             return super().spmm_backward(entries, values, x, grad, row_scale, col_scale)
-        d_values, d_x, work = per_entry(entries, x), x.new_empty(x.shape), work_of(entries.T)
+        transposed = entries.T
+        d_values, d_x = like_entries(entries, x), like_rows(transposed, x)
+        work = work_of(transposed)
         reduce_rows(work, d_x, values, grad, row_scale=col_scale, col_scale=row_scale, own=x, dots=d_values)
         return d_values, d_x
 
     def extremum(self, entries: Entries, values: Maybe, x: Tensor, largest: bool) -> Tensor:
-        out = _per_row(entries, x)
+        out = like_rows(entries, x)
         reduce_rows(work_of(entries), out, values, x, mode="max" if largest else "min")
         return out
 
@@ -84,7 +85,8 @@ class Triton(Backend):
         other: Tensor,
         flipped: bool,
     ) -> Tensor:
-        out, mode = _per_row(entries, own), "flipped" if flipped else "gated"
+        out = like_rows(entries, own)
+        mode = "flipped" if flipped else "gated"
         reduce_rows(
             work_of(entries), out, values, x, mode=mode, own=own, other=other, gate_values=gate_values
         )
@@ -106,7 +108,7 @@ class Triton(Backend):
         return reduce_pairs(entries, a, b, att=att, slope=slope)
 
     def gatv2_slopes(self, entries: Entries, grad: Tensor, a: Tensor, b: Tensor, slope: float) -> Tensor:
-        out = _per_row(entries, a, grad.dtype)
+        out = like_rows(entries, a, grad.dtype)
         reduce_rows(work_of(entries), out, grad, None, mode="slopes", own=a, other=b, slope=slope)
         return out
 
@@ -134,7 +136,7 @@ class Triton(Backend):
     ) -> tuple[Tensor, Tensor]:
         if not _fusable(a, b, v):
             return super().attention(entries, score, a, b, v, att, factor, bias, seed, p)
-        out = _per_row(entries, b if v is None else v)
+        out = like_rows(entries, b if v is None else v)
         stats = a.new_empty((entries.shape[0], 2, a.shape[1]), dtype=sum_dtype(a.dtype))
         attend(work_of(entries), Formula(score, a, b, v, att, factor, bias, seed, p), out, stats)
         return out, stats

@@ -1,8 +1,8 @@
 # ruff: noqa: ANN001, ANN201
 # mypy: allow-untyped-defs
-"""What all kernels share. Blocks have the axes [feature, head, lane, step], of size 1 where constant.
+"""What all kernels share. Blocks have the axes [feature, head, walker, step], of size 1 where constant.
 
-A lane owns one segment and takes `steps` of its entries at a time. Triton deals threads to the first axes
+A walker owns one segment and takes `steps` of its entries at a time. Triton deals threads to the first axes
 first, so steps lie in one thread's registers: their loads overlap, and summing over them needs no exchange.
 """
 
@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-FEATURE, HEAD, LANE, STEP = map(tl.constexpr, range(4))
+FEATURE, HEAD, WALKER, STEP = map(tl.constexpr, range(4))
 
 INTERPRETED = triton.knobs.runtime.interpret  # fixed when the kernels are defined
 _HAS_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
@@ -20,12 +20,16 @@ _MASKED_LOAD = tl.constexpr(
 
 
 @triton.jit
-def lanes(T: tl.constexpr):
-    return (tl.program_id(0) // T.count).to(tl.int64) * T.lanes + tl.arange(0, T.lanes)[None, None, :, None]
+def walkers(T: tl.constexpr):
+    """The number of each of this program's walkers."""
+    return (tl.program_id(0) // T.count).to(tl.int64) * T.walkers + tl.arange(0, T.walkers)[
+        None, None, :, None
+    ]
 
 
 @triton.jit
 def heads(T: tl.constexpr):
+    """The heads that this program handles."""
     return (
         tl.program_id(0) % T.count // T.across * T.head_block
         + tl.arange(0, T.head_block)[None, :, None, None]
@@ -34,13 +38,14 @@ def heads(T: tl.constexpr):
 
 @triton.jit
 def features(T: tl.constexpr):
+    """The features of each head that this program handles."""
     return tl.program_id(0) % T.across * T.width_block + tl.arange(0, T.width_block)[:, None, None, None]
 
 
 @triton.jit
 def segment(segments, T: tl.constexpr):
-    """Each lane's row, first position, length and slot."""
-    fields = segments + 4 * lanes(T)
+    """Each walker's row, first position, length and slot."""
+    fields = segments + 4 * walkers(T)
     return tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
 
 
@@ -48,7 +53,7 @@ def segment(segments, T: tl.constexpr):
 def fetch(at, live, T: tl.constexpr):
     """`tl.load(at, live, 0)` for a block without features.
 
-    Triton gives a load its own spread over the threads, and would then pass whole blocks of features through
+    Triton gives a load its own layout over the threads, and would then pass whole blocks of features through
     shared memory to match it. Written as an instruction, it runs in the threads that use the result.
     """
     dtype: tl.constexpr = at.dtype.element_ty
@@ -63,7 +68,7 @@ def fetch(at, live, T: tl.constexpr):
 
 @triton.jit
 def advance(indices, order, start, length, done, T: tl.constexpr):
-    """The next columns and entries of each lane, and which of them exist."""
+    """The next columns and entries of each walker, and which of them exist."""
     step = done + tl.arange(0, T.steps)[None, None, None, :]
     live = step < length
     col = start + step
@@ -93,6 +98,7 @@ def per_head(x, index, live, h, T: tl.constexpr):
 
 @triton.jit
 def write(x, index, live, h, f, HEADS: tl.constexpr, WIDTH: tl.constexpr, block):
+    """Store `block` where `read` with the same arguments loads."""
     tl.store(
         x + index.to(tl.int64) * (HEADS * WIDTH) + (h * WIDTH + f), block, live & (h < HEADS) & (f < WIDTH)
     )

@@ -1,26 +1,26 @@
 # ruff: noqa: ANN001, ANN202
 # mypy: allow-untyped-defs
-"""Kernels with one lane for each entry. They need no sorting, and hubs do not matter to them."""
+"""Kernels with one walker for each entry. They need no sorting, and hubs do not matter to them."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsegnn.kernels.backend import sum_dtype
 from sparsegnn.kernels.cuda.blocks import (
     FEATURE,
     features,
     fetch,
     gate,
     heads,
-    lanes,
     leaky,
     per_head,
     read,
+    walkers,
     write,
 )
-from sparsegnn.kernels.cuda.tiles import dense, launch, tile_for
+from sparsegnn.kernels.cuda.tiles import launch, operand, tile_for
 from sparsegnn.kernels.entries import Entries
+from sparsegnn.kernels.results import like_entries
 
 
 @triton.jit(do_not_specialize=["nnz"])
@@ -28,11 +28,11 @@ def _reduce_pairs(
     rows, cols, nnz, out, a, b, row_scale, col_scale, att, slope: tl.float64, own, other, gate_values,
     FLIPPED: tl.constexpr, T: tl.constexpr,
 ):  # fmt: skip
-    entry, h = lanes(T), heads(T)
+    entry, h = walkers(T), heads(T)
     live = entry < nnz
     row, col = tl.load(rows + entry, live, 0), tl.load(cols + entry, live, 0)
     wide: tl.constexpr = out.dtype.element_ty
-    sums = tl.full((T.width_block, T.head_block, T.lanes, 1), 0, wide)
+    sums = tl.full((T.width_block, T.head_block, T.walkers, 1), 0, wide)
     for first in range(0, T.width, T.width_block):
         f = first + features(T)
         left, right = read(a, row, live, h, f, T.heads, T.width), read(b, col, live, h, f, T.heads, T.width)
@@ -56,17 +56,12 @@ def _reduce_pairs(
 
 @triton.jit(do_not_specialize=["nnz"])
 def _normalize(rows, nnz, out, scores, stats, T: tl.constexpr):
-    entry, h = lanes(T), heads(T)
+    entry, h = walkers(T), heads(T)
     live = entry < nnz
     row = 2 * tl.load(rows + entry, live, 0).to(tl.int64)
     top, total = per_head(stats, row, live, h, T), per_head(stats, row + 1, live, h, T)
     weights = tl.exp(per_head(scores, entry, live, h, T) - top) / tl.where(total == 0, 1, total)
     write(out, entry, live, h, 0, T.heads, 1, weights)
-
-
-def per_entry(entries: Entries, like: Tensor) -> Tensor:
-    """Room for one number for each entry and head of the features `like`."""
-    return like.new_empty((entries.nnz, *like.shape[1:-1]), dtype=sum_dtype(like.dtype))
 
 
 def reduce_pairs(
@@ -84,14 +79,15 @@ def reduce_pairs(
     flipped: bool = False,
 ) -> Tensor:
     """SDDMM of any width; gated if `own` is given; with `att`, GATv2's scores instead."""
-    out = per_entry(entries, a)
+    out = like_entries(entries, a)
     if not out.numel() or not a.shape[-1]:
         return out.zero_()
     tile = tile_for("entries", a.shape[1] if a.dim() == 3 else 1, a.shape[-1], a.element_size())
     launch(
-        _reduce_pairs, tile, entries.nnz, entries.row.contiguous(), dense(entries.col), entries.nnz, out,
-        dense(a), dense(b), dense(row_scale), dense(col_scale), dense(att), slope,
-        dense(own), dense(other), dense(gate_values), flipped,
+        _reduce_pairs, tile, entries.nnz, rows=operand(entries.row), cols=operand(entries.col), nnz=entries.nnz,
+        out=out, a=operand(a), b=operand(b), row_scale=operand(row_scale), col_scale=operand(col_scale),
+        att=operand(att), slope=slope,
+        own=operand(own), other=operand(other), gate_values=operand(gate_values), FLIPPED=flipped,
     )  # fmt: skip
     return out
 
@@ -102,13 +98,7 @@ def normalize(entries: Entries, scores: Tensor, stats: Tensor) -> Tensor:
     if out.numel():
         tile = tile_for("entries", scores.shape[1], 1, scores.element_size())
         launch(
-            _normalize,
-            tile,
-            entries.nnz,
-            entries.row.contiguous(),
-            entries.nnz,
-            out,
-            dense(scores),
-            dense(stats),
-        )
+            _normalize, tile, entries.nnz,
+            rows=operand(entries.row), nnz=entries.nnz, out=out, scores=operand(scores), stats=operand(stats),
+        )  # fmt: skip
     return out

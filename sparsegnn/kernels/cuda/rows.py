@@ -23,7 +23,7 @@ from sparsegnn.kernels.cuda.blocks import (
     segment,
     write,
 )
-from sparsegnn.kernels.cuda.tiles import dense, launch, tile_for
+from sparsegnn.kernels.cuda.tiles import launch, operand, tile_for
 from sparsegnn.kernels.cuda.work import Work
 
 
@@ -44,7 +44,7 @@ def _reduce_rows(
     if row_scale is not None:
         scale = fetch(row_scale + row, row >= 0, T)
 
-    result = tl.full((T.width_block, T.head_block, T.lanes, 1), -float("inf") if extreme else 0, wide)
+    result = tl.full((T.width_block, T.head_block, T.walkers, 1), -float("inf") if extreme else 0, wide)
     done, longest = 0, tl.max(length)
     while done < longest:
         col, entry, live = advance(indices, order, start, length, done, T)
@@ -112,13 +112,13 @@ def reduce_rows(
         return
     head_count = like.shape[1] if like.dim() == 3 else 1
     kind = "product" if work.indices is not None else "merge"
-    tile = tile_for(kind, head_count, like.shape[-1], like.element_size(), dots is not None)
-    parts = None if out is None else parts_for(work, out)
+    tile = tile_for(kind, head_count, like.shape[-1], like.element_size(), whole=dots is not None)
+    parts = parts_for(work, out)
     launch(
-        _reduce_rows, tile, work.size, work.segments, work.indices, work.order, out, parts, dots,
-        dense(values), dense(x), dense(row_scale), dense(col_scale), dense(addend),
-        dense(own), dense(other), dense(gate_values), slope,
-        mode, int(addend is not None and addend.dim() == like.dim()),
+        _reduce_rows, tile, work.size, **work.arguments(), out=out, parts=parts, dots=dots,
+        values=operand(values), x=operand(x), row_scale=operand(row_scale), col_scale=operand(col_scale),
+        addend=operand(addend), own=operand(own), other=operand(other), gate_values=operand(gate_values),
+        slope=slope, MODE=mode, ADDEND_ROWS=int(addend is not None and addend.dim() == like.dim()),
     )  # fmt: skip
     if work.hubs is not None and out is not None:
         reduce_rows(
@@ -126,8 +126,8 @@ def reduce_rows(
         )
 
 
-def parts_for(work: Work, out: Tensor) -> Tensor | None:
+def parts_for(work: Work, out: Tensor | None) -> Tensor | None:
     """Room for the partial results of hubs."""
-    if work.indices is None:
+    if out is None or work.indices is None:
         return None
     return torch.empty((work.slots, *out.shape[1:]), dtype=sum_dtype(out.dtype), device=out.device)

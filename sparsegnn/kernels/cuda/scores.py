@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsegnn.kernels import dropout
 from sparsegnn.kernels.cuda.blocks import FEATURE, STEP, fetch, leaky, per_head, read
-from sparsegnn.kernels.cuda.tiles import Tile, dense, tile_for
+from sparsegnn.kernels.cuda.tiles import Tile, operand, tile_for
 
 _HEAD_STEP = tl.constexpr(dropout.HEAD_STEP)
 _FIRST, _SECOND = map(tl.constexpr, dropout.MULTIPLIERS)
@@ -29,16 +29,26 @@ class Formula(NamedTuple):
     seed: Tensor | None = None
     p: float = 0.0
 
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self) -> dict[str, Any]:
         """The parameters from `a` to `BIAS_HEADS` that every attention kernel ends with."""
-        score, a, b, v, att, factor, bias, seed, p = self
-        tensors = dense(a), dense(b), dense(v), dense(att), dense(bias), seed
-        bias_heads = bias is not None and bias.dim() == 2
-        return *tensors, factor, dropout.threshold(p), dropout.rescale(p), score, bias_heads
+        return {
+            "a": operand(self.a),
+            "b": operand(self.b),
+            "v": operand(self.v),
+            "att": operand(self.att),
+            "bias": operand(self.bias),
+            "seed": self.seed,
+            "factor": self.factor,
+            "threshold": dropout.threshold(self.p),
+            "rescale": dropout.rescale(self.p),
+            "SCORE": self.score,
+            "BIAS_HEADS": self.bias is not None and self.bias.dim() == 2,
+        }
 
     def tile(self, kind: str, out: Tensor) -> Tile:
+        """The tile for results like `out`."""
         keys = self.a.shape[2] if self.a is not None and self.a.dim() == 3 else 1
-        return tile_for(kind, out.shape[1], out.shape[2], out.element_size(), True, keys)
+        return tile_for(kind, out.shape[1], out.shape[2], out.element_size(), whole=True, keys=keys)
 
 
 @triton.jit
@@ -50,6 +60,7 @@ def keys_of(x, index, live, h, k, T: tl.constexpr):
 
 @triton.jit
 def score_of(a, b, att, factor, SCORE: tl.constexpr):
+    """The formula that `SCORE` names; see `Backend.attention`."""
     if SCORE == "dot":
         score = tl.sum(a * b, FEATURE, keep_dims=True) * factor
     elif SCORE == "gat":

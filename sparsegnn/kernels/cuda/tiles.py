@@ -1,5 +1,6 @@
 """Launch settings. They depend on shapes alone, never on timing, so every run adds in the same order."""
 
+import inspect
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -8,13 +9,13 @@ import torch
 import triton
 from torch import Tensor
 
-from sparsegnn.kernels.cuda.work import MAX_LANES
+from sparsegnn.kernels.cuda.work import MAX_WALKERS
 from sparsegnn.kernels.storage import has_memory, in_memory
 
 WIDEST_HEAD = 1024  # that a program can hold whole
 _ROW_BLOCK = 256  # numbers of one row in a program, unless it must hold a wider head
 
-# Warps, entries loaded at once by a lane, and 16-byte vectors of a row per thread.
+# Warps, entries loaded at once by a walker, and 16-byte vectors of a row per thread.
 SETTINGS = {
     "product": (4, 4, 1),
     "entries": (4, 1, 2),
@@ -26,7 +27,7 @@ SETTINGS = {
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """The block [width_block, head_block, lanes, steps] that a program works on, for rows of [heads, width].
+    """The block [width_block, head_block, walkers, steps] that a program works on, for rows of [heads, width].
 
     A row takes `count` programs, `across` of them for each block of heads. Attention scores its entries
     from rows of [heads, keys].
@@ -36,7 +37,7 @@ class Tile:
     width: int
     keys: int
     steps: int
-    lanes: int
+    walkers: int
     head_block: int
     width_block: int
     key_block: int
@@ -47,7 +48,7 @@ class Tile:
 
 @cache
 def tile_for(kind: str, heads: int, width: int, itemsize: int, whole: bool = False, keys: int = 1) -> Tile:
-    """With `whole`, one program sees all features of a head."""
+    """The tile for a kind of kernel in `SETTINGS`. With `whole`, one program sees all features of a head."""
     warps, steps, vectors = SETTINGS[kind]
     width_block, key_block = triton.next_power_of_2(width), triton.next_power_of_2(keys)
     if not whole:
@@ -56,25 +57,38 @@ def tile_for(kind: str, heads: int, width: int, itemsize: int, whole: bool = Fal
     head_block = min(triton.next_power_of_2(heads), max(_ROW_BLOCK // widest, 1))
     contiguous = heads if widest == 1 else max(width, keys)
     vector = min(contiguous & -contiguous, 16 // itemsize)  # as many numbers as one aligned load can take
-    lanes = min(max(32 * warps * vector * vectors // (head_block * widest), 1), MAX_LANES)
+    walkers = min(max(32 * warps * vector * vectors // (head_block * widest), 1), MAX_WALKERS)
     across = 1 if kind == "entries" else triton.cdiv(width, width_block)
     count = across * triton.cdiv(heads, head_block)
-    return Tile(heads, width, keys, steps, lanes, head_block, width_block, key_block, across, count, warps)
+    return Tile(heads, width, keys, steps, walkers, head_block, width_block, key_block, across, count, warps)
 
 
-def launch(kernel: Any, tile: Tile, items: int, first: Tensor, *args: Any) -> None:
-    """Give each item a lane of `kernel(first, *args, tile)`, on the current stream of `first`'s GPU."""
+def launch(kernel: Any, tile: Tile, items: int, /, **arguments: Any) -> None:
+    """Give each item a walker of `kernel`, on the current stream of the GPU that holds its first argument.
+
+    `arguments` has all the kernel's parameters by name, but for the last, which is the tile.
+    """
+    names = _parameter_names(kernel.fn)
+    if arguments.keys() != names.keys():
+        raise TypeError(f"{kernel.fn.__name__} takes {sorted(names)}, got {sorted(arguments)}")
     if not items:
         return
+    values = [arguments[name] for name in names]
+    first = values[0]
     if first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
-            return launch(kernel, tile, items, first, *args)
-    programs = -(-items // tile.lanes) * tile.count
+            return launch(kernel, tile, items, **arguments)
+    programs = -(-items // tile.walkers) * tile.count
     # Triton 3.9 warns that fused multiply-adds will stop being its default.
-    kernel[(programs,)](first, *args, tile, num_warps=tile.warps, enable_fp_fusion=True)
+    kernel[(programs,)](*values, tile, num_warps=tile.warps, enable_fp_fusion=True)
 
 
-def dense(x: Tensor | None) -> Tensor | None:
+@cache
+def _parameter_names(function: Any) -> dict[str, None]:
+    return dict.fromkeys(list(inspect.signature(function).parameters)[:-1])
+
+
+def operand(x: Tensor | None) -> Tensor | None:
     """An operand as contiguous memory. Every tensor from a caller goes through here."""
     if x is None:
         return None
