@@ -153,7 +153,7 @@ class Ledger:
             return
         storages = {}
         for item in contents(slot.structure):
-            if isinstance(item, Tensor):
+            if isinstance(item, Tensor) and item.layout is torch.strided:
                 storage = item.untyped_storage()
                 storages[storage] = storage.nbytes() + _TENSOR_OVERHEAD
             elif isinstance(item, Memo):

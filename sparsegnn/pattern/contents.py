@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
@@ -25,10 +24,9 @@ def contents(root: Any) -> Iterator[Any]:
 def _parts(item: Any) -> list[Any]:
     if isinstance(item, (tuple, list)):
         return list(item)
-    if isinstance(item, WeakKeyDictionary):  # iterating over it would fail if another thread added to it
-        return list(vars(item)["data"].values())
     if isinstance(item, Mapping):
-        return list(item.values())
+        # A weak dictionary's own iterator would fail if another thread added to it.
+        return list(getattr(item, "data", item).values())
     if not type(item).__module__.startswith("sparsegnn."):
         return []
     if hasattr(item, "__dict__"):

@@ -18,7 +18,7 @@ def test_a_copy_matches_until_one_number_changes(backend, dtype):
     x = torch.randint(2, (7, 6), device=backend.device).to(dtype).T[::2]
     copy = x.clone()
     assert matches_copy(copy, x) and matches_copy(copy[:0], x[:0]) and matches_copy(copy[1, 2], x[1, 2])
-    assert not matches_copy(copy, x.T) and not matches_copy(copy, x.to(torch.float16))
+    assert not matches_copy(copy, x.T) and not matches_copy(copy, x.real.half())
     x[-1, -1] = not x[-1, -1]
     assert not matches_copy(copy, x)
 

@@ -85,10 +85,7 @@ def attend(work: Work, formula: Formula, out: Tensor | None, stats: Tensor) -> N
     results `v`, each weighing what its statistics `b` say.
     """
     kind = "attention" if work.indices is not None else "merge"
-    if out is None:
-        tile = tile_for(kind, stats.shape[2], 1, stats.element_size())
-    else:
-        tile = formula.tile(kind, out)
+    tile = tile_for(kind, stats.shape[2], 1, stats.element_size()) if out is None else formula.tile(kind, out)
     parts = parts_for(work, out)
     part_stats = parts_for(work, stats)
     launch(

@@ -65,7 +65,8 @@ def _compile(function: Callable[..., None], name: str, signature: Any, from_fram
     function.__name__ = function.__qualname__ = name  # symbols of different kernels must not clash
     options = {"error_model": "numpy", "_nrt": False}
     # `numba.cfunc` would also close the library, to which the entry point has yet to be added.
-    result = CFunc(function, (signature.args, signature.return_type), {}, options)._compile_uncached()
+    callback: Any = CFunc(function, (signature.args, signature.return_type), {}, options)
+    result = callback._compile_uncached()
     library, symbol = result.library, result.fndesc.llvm_cfunc_wrapper_name
     if from_frame:
         _add_entry_point(library, name, symbol, signature)
