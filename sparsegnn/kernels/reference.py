@@ -25,6 +25,12 @@ def _times(x: Tensor, factors: Tensor | None, run: slice | None = None) -> Tenso
     return x * factors.reshape(factors.shape + (1,) * (x.dim() - factors.dim()))
 
 
+def _add_at(out: Tensor, index: Tensor, terms: Tensor) -> Tensor:
+    """`index_add`, which ONNX Runtime gets wrong for repeated indices on several threads."""
+    rows = index.long().reshape(-1, *[1] * (terms.dim() - 1))
+    return out.scatter_add(0, rows.expand_as(terms), terms)
+
+
 def _pick(scale: Tensor | None, index: Tensor) -> Tensor | None:
     return None if scale is None else scale.index_select(0, index)
 
@@ -58,7 +64,7 @@ class Reference(Backend):
             (entries.shape[0], *like.shape[1:]), dtype=sum_dtype(like.dtype), device=like.device
         )
         for run in self._runs(entries, like):
-            out = out.index_add(0, entries.row[run].long(), terms(run))
+            out = _add_at(out, entries.row[run], terms(run))
         return out
 
     def _sum_features(self, entries: Entries, like: Tensor, terms: Terms) -> Tensor:
@@ -69,7 +75,7 @@ class Reference(Backend):
     def _counts(self, entries: Entries) -> Tensor:
         row = entries.row.long()
         counts = torch.zeros(entries.shape[0], dtype=torch.int32, device=row.device)
-        return counts.index_add(0, row, torch.ones_like(row, dtype=torch.int32))
+        return _add_at(counts, row, torch.ones_like(row, dtype=torch.int32))
 
     @explains_wrappers
     def spmm(

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from sparsegnn.kernels import matches_copy
 from sparsegnn.nn import pyg
 from sparsegnn.nn.adjacency import Adjacency
 from sparsegnn.nn.features import Features, dense, is_dense
@@ -72,7 +73,7 @@ def _remembered(adjacency: Adjacency, x: Tensor, coefficients: Sequence[float], 
     inputs = [x] if adjacency.values is None else [x, adjacency.values]
     settings = (adjacency.reduce, adjacency.node_dim, list(coefficients), [tensor.dtype for tensor in inputs])
     old_settings, copies, result = last.get(module, (None, None, None))
-    if settings != old_settings or not all(map(torch.equal, copies, inputs)):
+    if settings != old_settings or not all(map(matches_copy, copies, inputs)):
         with torch.inference_mode(False):
             copies = [tensor.clone() for tensor in inputs]
             result = polynomial(adjacency, copies[0], coefficients)

@@ -84,6 +84,8 @@ def cached(
         first, second, key = col, row, (col_at, row_at, row.shape[0], shape[1], shape[0])
     else:
         first, second, key = row, col, (row_at, col_at, row.shape[0], shape[0], shape[1])
+    if owner is not None:  # whose tensors may lie anywhere
+        flip, first, second, key = False, row, col, (row.shape[0], *shape)
     memory = first.untyped_storage() if owner is None else owner
     slots = _seen.get(memory)
     slot = None if slots is None else slots.get(key)

@@ -9,6 +9,7 @@ from torch_geometric import EdgeIndex
 
 from sparsegnn import Pattern
 from sparsegnn.nn import TrainableAdjacency, TrainableSparseMatrix
+from sparsegnn.nn.graphs import parse
 from sparsegnn.sparse import from_edge_index
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -114,6 +115,11 @@ def test_edge_weights_follow_a_dgl_graph_s_edge_ids(form):
     assert_same(
         mine, theirs, mine(x, PLAIN[form](edge_index), weight), theirs(x, edge_index, weight), [weight]
     )
+
+
+def test_a_dgl_graph_held_as_csc_is_sorted_once():
+    graph = PLAIN["DGL as CSC"](messy_graph())
+    assert parse(graph, 11, 11, False).structure.memo is parse(graph, 11, 11, False).structure.memo
 
 
 def test_a_dgl_block_and_a_graph_that_grows():
