@@ -38,8 +38,8 @@ def spmm(pattern, values, x, reduce="sum"):
         sums = torch.tensordot(inside.to(x.dtype), terms, 1)
         return sums / counts.clamp(min=1) if reduce == "mean" else sums
     sign = 1 if reduce == "max" else -1
-    spread = torch.where(inside.reshape(inside.shape + (1,) * (x.dim() - 1)), sign * terms, -torch.inf)
-    return torch.where(counts > 0, sign * spread.amax(1), 0)
+    masked = torch.where(inside.reshape(inside.shape + (1,) * (x.dim() - 1)), sign * terms, -torch.inf)
+    return torch.where(counts > 0, sign * masked.amax(1), 0)
 
 
 def sddmm(pattern, a, b):

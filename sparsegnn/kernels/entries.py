@@ -20,19 +20,24 @@ class Entries(Protocol):
     """The E entries of an N x M matrix. Every index is in range, and no tensor here is ever written to."""
 
     @property
-    def row(self) -> Tensor: ...  # [E], int32
+    def row(self) -> Tensor:
+        """Each entry's row: [E], int32."""
 
     @property
-    def col(self) -> Tensor: ...  # [E], int32
+    def col(self) -> Tensor:
+        """Each entry's column: [E], int32."""
 
     @property
-    def shape(self) -> tuple[int, int]: ...
+    def shape(self) -> tuple[int, int]:
+        """(N, M)."""
 
     @property
-    def nnz(self) -> int: ...
+    def nnz(self) -> int:
+        """E."""
 
     @property
-    def csr(self) -> Csr: ...
+    def csr(self) -> Csr:
+        """The entries grouped by row."""
 
     @property
     def T(self) -> "Entries":

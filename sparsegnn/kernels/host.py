@@ -10,7 +10,7 @@ from sparsegnn.kernels.entries import Csr, Entries
 
 
 class HostBackend(Backend):
-    """A backend with dense kernels and a sparse-sparse product. The rules of `Backend` hold here too."""
+    """A backend with dense kernels and sparse-sparse algebra. The rules of `Backend` hold here too."""
 
     has_fast_matmul: bool  # whether `matmul` can beat BLAS on this CPU
 
@@ -41,6 +41,20 @@ class HostBackend(Backend):
     @abstractmethod
     def from_slab(self, slab: Tensor, out: Tensor, bias: Tensor | None) -> None:
         """Fill the contiguous `out` with slab.T + bias, without the padding."""
+
+    # A run is a stretch of entries that are sorted by row and column, and distinct.
+
+    @abstractmethod
+    def run_length(self, entries: Entries, start: int) -> int:
+        """The length of the run that begins at entry `start`."""
+
+    @abstractmethod
+    def run_union(self, entries: Entries, split: int) -> tuple[Tensor, Tensor, Tensor]:
+        """For two runs that meet at `split`: the rows and columns of their union, and each entry's place in it."""
+
+    @abstractmethod
+    def run_intersection(self, a: Entries, b: Entries) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The rows and columns that two runs share, and the entry at each in `a` and in `b`."""
 
     # C = A @ B for sparse A and B. Values are [E], all float32 or all float64.
 

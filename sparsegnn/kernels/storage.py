@@ -7,6 +7,8 @@ from typing import Any, NoReturn, TypeVar, cast
 import torch
 from torch import Tensor
 
+from sparsegnn.compat import is_zero_tensor
+
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -23,7 +25,7 @@ def has_memory(x: Tensor) -> bool:
 
 def in_memory(x: Tensor) -> Tensor:
     """x, with the zeros and the negations that autograd only marks written out."""
-    x = torch.zeros(x.shape, dtype=x.dtype, device=x.device) if x._is_zerotensor() else x.resolve_neg()
+    x = torch.zeros(x.shape, dtype=x.dtype, device=x.device) if is_zero_tensor(x) else x.resolve_neg()
     return x if has_memory(x) else _refuse(x)
 
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparsegnn.compat import portable, saves_operands, smaller, under_functorch
 from sparsegnn.kernels import sum_dtype
 from sparsegnn.ops.checks import cast, check
+from sparsegnn.ops.conditions import positive
 from sparsegnn.ops.dense import dropout
-from sparsegnn.ops.linear import SDDMM, SPMM, count_power, row_sums
 from sparsegnn.ops.products import reduce_rows
-from sparsegnn.ops.signs import positive
-from sparsegnn.pattern import AnyStructure, transformed
-from sparsegnn.pattern.modes import portable, saves_operands, smaller
+from sparsegnn.ops.spmm import count_power, row_sums, scaled_sddmm, scaled_spmm
+from sparsegnn.pattern import AnyStructure
 
 _NEGATIVE_DEGREE = "node {index} has the negative degree {value:g}, so its edge weights cannot be normalised"
 
@@ -100,7 +100,7 @@ class Adjacency:
             if self.values is not None:
                 loops = structure.derived("on diagonal", lambda: structure.row == structure.col)
                 return self.replace(values=self.values.masked_fill(loops, 0))
-            if not (transformed() or portable()):
+            if not (under_functorch() or portable()):
                 return self.replace(structure=structure.without_loops())
         kept = structure.derived("off diagonal", structure.off_diagonal)
         values, mask, features = (
@@ -161,7 +161,7 @@ class Adjacency:
         rows, cols = self.structure.shape
         left = self.full(rows, 1) if self.row_scale is None else self.row_scale
         right = self.full(cols, 1) if self.col_scale is None else self.col_scale
-        return values * SDDMM(self.structure, left[:, None], right[:, None], None, None)
+        return values * scaled_sddmm(self.structure, left[:, None], right[:, None])
 
     def with_own_values(self) -> "Adjacency":
         """With a copy of the values, so that the caller may refill the original before backward."""
@@ -173,7 +173,7 @@ class Adjacency:
         """diag(row_scale) @ self @ diag(col_scale), for a matrix that has no scales yet."""
         scaled = self.replace(row_scale=row_scale, col_scale=col_scale)
         learns = any(scale is not None and scale.requires_grad for scale in (row_scale, col_scale))
-        if learns or self.reduce != "sum" or transformed() or portable():
+        if learns or self.reduce != "sum" or under_functorch() or portable():
             return self.replace(values=scaled.weights())
         return scaled
 
@@ -259,7 +259,9 @@ class Adjacency:
         ):
             return self._product(values, x, None) + addend
         if self.reduce == "sum":
-            return SPMM(structure, values, x, self.row_scale, self.col_scale, addend)
+            return scaled_spmm(
+                structure, values, x, row_scale=self.row_scale, col_scale=self.col_scale, addend=addend
+            )
         return reduce_rows(structure, values, x, self.reduce, addend)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch_geometric.utils import scatter
 
+from sparsegnn.compat import saves_operands, smaller
 from sparsegnn.kernels import sum_dtype
 from sparsegnn.nn import pyg
 from sparsegnn.nn.adjacency import Adjacency, Form
@@ -15,13 +16,12 @@ from sparsegnn.nn.graphs import Graph, with_attention_weights
 from sparsegnn.nn.layer import Layer, Size
 from sparsegnn.nn.linear import linear
 from sparsegnn.ops.attention import attention_weights, fused_attention
-from sparsegnn.ops.checks import beside, cast, check
+from sparsegnn.ops.checks import as_tensor_like, cast, check
+from sparsegnn.ops.conditions import positive
 from sparsegnn.ops.dense import add, dropout
-from sparsegnn.ops.linear import SPMM, count_power, spread_rows
 from sparsegnn.ops.products import reduce_rows
 from sparsegnn.ops.scores import Score, scores_of
-from sparsegnn.ops.signs import positive
-from sparsegnn.pattern.modes import saves_operands, smaller
+from sparsegnn.ops.spmm import count_power, scaled_spmm, spread_rows
 
 _NEGATIVE_WEIGHT = "an attention layer cannot use negative edge weights, but edge {index} has {value:g}"
 _BATCHED = "its features have a batch dimension"
@@ -146,7 +146,7 @@ class AttentionLayer(Layer):
         """[nodes, D], from `fill_value` and the other edges' `features`, which the caller gave as [E, *shape]."""
         fill, nodes = self.fill_value, smaller(*looped.structure.shape)
         if not isinstance(fill, str):
-            filled = beside(features, 1.0 if fill is None else fill).expand(nodes, *shape)
+            filled = as_tensor_like(features, 1.0 if fill is None else fill).expand(nodes, *shape)
             return filled.reshape(nodes, features.shape[1])
         # The features of the edges into edge_index[1] are combined, whatever the flow.
         side = looped.as_given
@@ -157,7 +157,7 @@ class AttentionLayer(Layer):
         if fill == "mean":
             scale = 1 / (count_power(side, 1.0, sum_dtype(features.dtype)) - 1).clamp(min=1)
         padded = torch.cat([features, features.new_zeros(nodes, features.shape[1])])
-        return SPMM(side.incidence, None, padded, scale, None, None)[:nodes]
+        return scaled_spmm(side.incidence, None, padded, row_scale=scale)[:nodes]
 
     def _split_heads(self, module: torch.nn.Module, x: Features) -> Tensor:
         return linear(module, x).unflatten(-1, (self.heads, self.out_channels))

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing, aggr
 
+from sparsegnn.compat import has_global_hooks, has_own_hooks, saves_operands, submodule, tracing
 from sparsegnn.nn import pyg
 from sparsegnn.nn.adjacency import Adjacency, Form
 from sparsegnn.nn.features import Features, Pair, dense, pair
 from sparsegnn.nn.graphs import GRAPH_FORMS, declared_targets, edge_index_of, is_edge_index, is_pyg_form
-from sparsegnn.pattern import tracing
-from sparsegnn.pattern.modes import saves_operands
 
 if TYPE_CHECKING:
     from sparsegnn.nn.layer import Layer
@@ -113,15 +112,15 @@ def state_reason(layer: MessagePassing, ours: "type[Layer]", swapped: bool) -> s
         return f"{ours.__name__} overrides {ours._overridden[0]}()"
     if (step := pyg.patched_step(layer)) is not None:
         return f"it has {step}" if step.endswith("hooks") else f"its {step}() is replaced"
-    aggregation = pyg.aggregation_of(layer)
+    aggregation = submodule(layer, "aggr_module")
     if type(aggregation) not in REDUCTIONS:
         return f"its aggregation is {aggregation}"
-    if pyg.has_own_hooks(aggregation):
+    if has_own_hooks(aggregation):
         return "its aggregation has hooks"
     for name in ours._number_settings:
         if isinstance(getattr(layer, name), Tensor):
             return f"its {name} is a tensor"
-    if swapped and pyg.has_global_hooks():
+    if swapped and has_global_hooks():
         return "all modules have hooks"
     return ours._swap_reason(layer) if swapped else None
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from sparsegnn.compat import tracing
 from sparsegnn.nn.adjacency import Adjacency, Form
 from sparsegnn.nn.trainable_adjacency import TrainableAdjacency
 from sparsegnn.nn.trainable_matrix import TrainableSparseMatrix
-from sparsegnn.pattern import AnyStructure, Pattern, structure_of, structure_of_edges, tracing
+from sparsegnn.pattern import AnyStructure, Pattern, structure_of, structure_of_edges
 from sparsegnn.pattern.cache import cached
 from sparsegnn.pattern.pattern import structure_of_entries
 from sparsegnn.sparse import (
@@ -19,7 +20,6 @@ from sparsegnn.sparse import (
     to_torch_sparse_csc,
     to_torch_sparse_csr,
 )
-from sparsegnn.sparse.coalescing import coalesce
 
 _NARROW_INDICES = (torch.int16, torch.int8, torch.uint8)
 
@@ -140,7 +140,7 @@ def with_attention_weights(graph: Any, adjacency: Adjacency, weights: Tensor, ad
     if adjacency.call.form is not Form.TORCH:
         unchanged = adjacency.call.swapped and is_edge_index(graph) and not added_loops
         return graph if unchanged else edge_index_of(structure), weights
-    matrix = coalesce(SparseMatrix(Pattern.wrap(structure), weights))
+    matrix = SparseMatrix(Pattern.wrap(structure), weights).coalesce()
     if graph.layout is torch.sparse_coo:
         adj = to_torch_sparse_coo(matrix).coalesce()
     else:

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from sparsegnn.compat import tracing, under_functorch
 from sparsegnn.kernels import matches_copy
 from sparsegnn.nn import pyg
 from sparsegnn.nn.adjacency import Adjacency
@@ -15,7 +16,6 @@ from sparsegnn.nn.graphs import Graph
 from sparsegnn.nn.layer import Layer
 from sparsegnn.nn.linear import affine, linear, linear_before_aggregation, read_by_edges
 from sparsegnn.ops.checks import cast
-from sparsegnn.pattern import tracing, transformed
 
 
 def polynomial(adjacency: Adjacency, x: Tensor, coefficients: Sequence[float]) -> Tensor:
@@ -59,7 +59,7 @@ class SmoothingLayer(Layer):
 
 def _repays_caching(adjacency: Adjacency, x: Features, hops: int, width_out: int) -> bool:
     """Whether everything is constant, and comparing x with a copy costs less than the hops."""
-    if tracing() or transformed() or not is_dense(x) or not x.is_cpu:
+    if tracing() or under_functorch() or not is_dense(x) or not x.is_cpu:
         return False
     constant = (
         not any(t is not None and t.requires_grad for t in (x, adjacency.values)) and adjacency.mask is None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
+from sparsegnn.compat import submodule, tracing
 from sparsegnn.kernels import sum_dtype
 from sparsegnn.nn import pyg
 from sparsegnn.nn.adjacency import Adjacency, Call, Form
@@ -20,7 +21,6 @@ from sparsegnn.nn.fallback import (
 from sparsegnn.nn.features import Features, Pair, is_dense, pair
 from sparsegnn.nn.graphs import Graph, Parsed, is_edge_index, is_pyg_form, parse
 from sparsegnn.ops.checks import cast, check
-from sparsegnn.pattern import tracing
 
 Size = tuple[int, int] | None
 
@@ -134,7 +134,7 @@ class Layer(pyg.Untemplated):
         self, graph: Any, x: Features | Pair, weights: Tensor | None, size: Size, edge_attr: Tensor | None
     ) -> Adjacency:
         source, swapped = pair(x)[0], self._swapped
-        reduce = REDUCTIONS[type(pyg.aggregation_of(self))]
+        reduce = REDUCTIONS[type(submodule(self, "aggr_module"))]
         repeats_show = reduce != "sum" or Form.TORCH in self._unweighted_forms
         if swapped and repeats_show and isinstance(graph, Tensor) and graph.layout is torch.sparse_coo:
             if graph.dense_dim() and not graph.is_coalesced():

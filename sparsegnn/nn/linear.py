@@ -8,13 +8,12 @@ import torch_geometric.nn
 from torch import Tensor
 
 from sparsegnn import ops
+from sparsegnn.compat import has_global_hooks, has_own_hooks, portable, saves_operands, submodule
 from sparsegnn.nn.adjacency import Adjacency
 from sparsegnn.nn.features import Features, dense, is_dense
-from sparsegnn.nn.pyg import has_global_hooks, has_own_hooks
 from sparsegnn.ops import dense as dense_ops
 from sparsegnn.ops.checks import cast
-from sparsegnn.ops.linear import count_power
-from sparsegnn.pattern.modes import portable, saves_operands
+from sparsegnn.ops.spmm import count_power
 from sparsegnn.sparse import SparseMatrix, from_torch_sparse
 
 
@@ -138,4 +137,4 @@ def neighbours_and_root(
 
 def unhooked_maps_reason(layer: Any) -> str | None:
     """PyG skips the hooks of some of a multi-hop layer's `lins`, and only its own code knows which."""
-    return "its linear maps have hooks" if any(map(has_own_hooks, layer._modules["lins"])) else None
+    return "its linear maps have hooks" if any(map(has_own_hooks, submodule(layer, "lins"))) else None

@@ -3,12 +3,13 @@
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from sparsegnn.compat import tracing, under_functorch
 from sparsegnn.nn import pyg
 from sparsegnn.nn.adjacency import Adjacency, Form
 from sparsegnn.nn.features import Features
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.nn.layer import Layer
-from sparsegnn.pattern import Pattern, tracing, transformed
+from sparsegnn.pattern import Pattern
 
 # From the weights in a cache of PyG's to the unweighted graph that they were computed from. Normalising that
 # pattern again costs nothing per edge, whereas the cache would be compared and its weights read on every call.
@@ -46,7 +47,7 @@ class NormalizedLayer(Layer):
         adjacency = self._adjacency(graph, x, edge_weight)  # which checks them
         weights = pyg.cache_graph(self, graph, edge_weight, x, improved)
         # Without self-loops, PyG caches the caller's own edge_index, and so sees later writes to it.
-        private = self.add_self_loops and not (tracing() or transformed())
+        private = self.add_self_loops and not (tracing() or under_functorch())
         if private and edge_weight is None and adjacency.call.form is Form.EDGES:
             _unweighted[weights] = Pattern.wrap(adjacency.as_given)
 

@@ -13,7 +13,6 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 # Whether GAT and GATv2 return their weights for `return_attention_weights=False` too.
 RETURNS_WEIGHTS_FOR_FALSE = torch_geometric.__version__.startswith("2.7.")
 
-_ALL = torch.nn.modules.module
 _STAGES = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
 _HOOKS = tuple(f"_{stage}_forward{when}_hooks" for stage in _STAGES for when in ("_pre", ""))
 _TEMPLATED = ("propagate", "edge_updater")
@@ -110,11 +109,6 @@ def uses_generated_code(layer: MessagePassing) -> bool:
     return not layer._explain and layer.decomposed_layers == 1
 
 
-def aggregation_of(layer: MessagePassing) -> torch.nn.Module:
-    """`layer.aggr_module`, without the cost of `Module.__getattr__`."""
-    return layer._modules.get("aggr_module")
-
-
 def has_matrix_product(layer: MessagePassing) -> bool:
     """Whether PyG's layer can multiply by a matrix, in place of passing messages."""
     return type(layer).message_and_aggregate is not MessagePassing.message_and_aggregate
@@ -195,23 +189,3 @@ def explainer_mask(layer: MessagePassing, shape: tuple[int, int], edges: int) ->
     if has_added_loops and mask.shape[0] != edges:
         return torch.cat([mask[layer._loop_mask], mask.new_ones(shape[0])])
     return mask
-
-
-def has_own_hooks(module: torch.nn.Module) -> bool:
-    """Whether `module` has forward or backward hooks."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-
-
-def has_global_hooks() -> bool:
-    """Whether forward or backward hooks are set on all modules."""
-    return bool(
-        _ALL._global_forward_hooks
-        or _ALL._global_forward_pre_hooks
-        or _ALL._global_backward_hooks
-        or _ALL._global_backward_pre_hooks
-    )

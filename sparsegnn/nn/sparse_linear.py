@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from sparsegnn.nn.stored_pattern import StoredPattern
+from sparsegnn.ops.batch_product import sparse_linear
 from sparsegnn.pattern import Pattern
 from sparsegnn.sparse import SparseMatrix
-from sparsegnn.sparse.batch_product import linear as sparse_linear
 
 
 class SparseLinear(StoredPattern):

@@ -1,16 +1,23 @@
 """A module that owns a sparse pattern."""
 
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsegnn.pattern import Pattern, Traced, tracing, transformed
+from sparsegnn.compat import (
+    ObservingModule,
+    is_batched,
+    outside_transient_modes,
+    tracing,
+    under_functorch,
+    unwrapped,
+)
+from sparsegnn.pattern import Pattern, Traced
 from sparsegnn.pattern.cache import claim, owned
-from sparsegnn.pattern.modes import is_batched, lasting, unwrapped
 
 
-class StoredPattern(torch.nn.Module):
+class StoredPattern(ObservingModule):
     """Keeps a pattern in two buffers: `indices`, [2, E] with rows first, and `pattern_shape`, [2].
 
     Whatever moves, copies, swaps or broadcasts buffers therefore does the same to the pattern. A subclass
@@ -24,7 +31,9 @@ class StoredPattern(torch.nn.Module):
     def __init__(self, pattern: Pattern) -> None:
         super().__init__()
         self.shape = pattern.shape
-        self.register_buffer("indices", lasting(lambda: torch.stack([pattern.row, pattern.col])))
+        self.register_buffer(
+            "indices", outside_transient_modes(lambda: torch.stack([pattern.row, pattern.col]))
+        )
         self.register_buffer("pattern_shape", torch.tensor(pattern.shape, device=pattern.device))
         claim(self.indices)
 
@@ -32,7 +41,7 @@ class StoredPattern(torch.nn.Module):
     def pattern(self) -> Pattern:
         """Compared with `indices` on every use, and checked and sorted again only if they differ."""
         indices = self.indices
-        if tracing() or (transformed() and is_batched(indices)):  # the latter: an ensemble under vmap
+        if tracing() or (under_functorch() and is_batched(indices)):  # the latter: an ensemble under vmap
             return Pattern.wrap(Traced(indices[0], indices[1], *self.shape))
         return Pattern.wrap(owned(unwrapped(indices), self.shape))
 
@@ -43,33 +52,32 @@ class StoredPattern(torch.nn.Module):
     def replace_entries(self, indices: Tensor, **per_entry: Tensor) -> None:
         """Take copies of new `indices` and of each per-entry tensor. Parameters stay the same objects."""
         device = self.indices.device
-        self.indices = lasting(lambda: indices.to(device, torch.int64, copy=True).contiguous())
+        self.indices = outside_transient_modes(
+            lambda: indices.to(device, torch.int64, copy=True).contiguous()
+        )
         for name, new in per_entry.items():
             _refill(getattr(self, name), new)
         claim(self.indices)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        super()._apply(*args, **kwargs)
+    def _after_conversion(self) -> None:
         claim(self.indices)
-        return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         claim(self.indices)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if prefix + "indices" in state_dict:
-            per_entry: Any = {name: state_dict.get(prefix + name) for name in self.per_entry}
-            indices = state_dict[prefix + "indices"]
-            try:
-                self._check_stored(indices, state_dict.get(prefix + "pattern_shape"), per_entry)
-            except (TypeError, ValueError, IndexError) as error:
-                error_messages = args[-1]
-                error_messages.append(f"the sparse pattern in {prefix}indices cannot be loaded: {error}")
-                return
-            if indices.shape != self.indices.shape:
-                self.replace_entries(indices, **per_entry)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+    def _prepare_to_load(self, state_dict: dict[str, Any], prefix: str) -> str | None:
+        if prefix + "indices" not in state_dict:
+            return None
+        per_entry: Any = {name: state_dict.get(prefix + name) for name in self.per_entry}
+        indices = state_dict[prefix + "indices"]
+        try:
+            self._check_stored(indices, state_dict.get(prefix + "pattern_shape"), per_entry)
+        except (TypeError, ValueError, IndexError) as error:
+            return f"the sparse pattern in {prefix}indices cannot be loaded: {error}"
+        if indices.shape != self.indices.shape:
+            self.replace_entries(indices, **per_entry)
+        return None
 
     def _check_stored(self, indices: Tensor, shape: Tensor | None, per_entry: dict[str, Any]) -> None:
         if shape is not None and shape.tolist() != list(self.shape):
@@ -87,7 +95,7 @@ class StoredPattern(torch.nn.Module):
 
 
 def _refill(tensor: Tensor, new: Tensor) -> None:
-    data = lasting(lambda: new.detach().to(tensor.device, tensor.dtype, copy=True))
+    data = outside_transient_modes(lambda: new.detach().to(tensor.device, tensor.dtype, copy=True))
     if tensor.requires_grad:
         # While an earlier loss is alive, autograd expects the old shape. A change of dtype makes it forget.
         tensor.grad = None

@@ -32,7 +32,9 @@ class TrainableAdjacency(StoredPattern):
         )
         if weight.shape != (pattern.nnz,):
             raise ValueError(f"edge_weight must have shape [{pattern.nnz}], got {list(weight.shape)}")
-        for edge in (~(weight.isfinite() & (weight > 0))).nonzero()[:1, 0].tolist():
+        invalid = ~(weight.isfinite() & (weight > 0))
+        if invalid.any():
+            edge = int(invalid.nonzero()[0])
             raise ValueError(
                 f"edge weights must be finite and above 0, but edge {edge} has {float(weight[edge]):g}"
             )

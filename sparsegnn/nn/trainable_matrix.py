@@ -9,7 +9,6 @@ from torch import Tensor
 
 from sparsegnn.nn.stored_pattern import StoredPattern
 from sparsegnn.sparse import SparseMatrix, spmatrix, spmm
-from sparsegnn.sparse.coalescing import coalesce
 
 
 class TrainableSparseMatrix(StoredPattern):
@@ -28,7 +27,7 @@ class TrainableSparseMatrix(StoredPattern):
         values = torch.as_tensor(values).detach()
         if not (values.is_floating_point() or values.is_complex()):
             values = values.to(torch.get_default_dtype())
-        initial = coalesce(spmatrix(torch.as_tensor(indices), values, shape))
+        initial = spmatrix(torch.as_tensor(indices), values, shape).coalesce()
         super().__init__(initial.pattern)
         self.values = torch.nn.Parameter(initial.val.clone())
 

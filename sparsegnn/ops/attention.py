@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegnn.kernels import dropout, sum_dtype
+from sparsegnn.kernels import dropout, like_rows, sum_dtype
 from sparsegnn.ops.checks import alike, check, coefficients
-from sparsegnn.ops.linear import SPMM, Maybe, Needs, like_rows
-from sparsegnn.ops.routing import Operator, regraphed
+from sparsegnn.ops.routing import Maybe, Needs, Operator, regraphed
 from sparsegnn.ops.scores import SOFTMAX, Score, dot_score, gat_score, gatv2_score, scores_of
+from sparsegnn.ops.spmm import scaled_spmm
 from sparsegnn.pattern import AnyStructure, Pattern, structure_of
 
 
@@ -94,7 +94,7 @@ def fused_attention(structure: AnyStructure, score: Score, v: Tensor, bias: Mayb
         check(structure, "edge_bias", bias, (structure.nnz,), (structure.nnz, a.shape[1]))
         bias = coefficients("edge_bias", bias, a)
     seed = draw_seed(p, a.device)
-    out, _ = _ATTENTION(
+    out, _ = _ATTENTION.apply(
         structure, kind, a, b, None if kind == "gatv2" else v, att, factor, bias, seed, float(p)
     )
     return out
@@ -104,7 +104,7 @@ def attention_weights(structure: AnyStructure, scores: Tensor, bias: Maybe) -> T
     """The softmax within each row of `scores` [E, H] plus `bias`, which is [E] or [E, H]."""
     if bias is not None:
         scores = scores + (bias[:, None] if bias.dim() == 1 else bias)
-    return SOFTMAX(structure, scores)
+    return SOFTMAX.apply(structure, scores)
 
 
 def draw_seed(p: float, device: torch.device) -> Maybe:
@@ -116,19 +116,23 @@ def draw_seed(p: float, device: torch.device) -> Maybe:
 
 def _backward(structure: AnyStructure, needs: Needs, grad: Tensor, *kept: Any) -> tuple[Any, ...]:
     score, a, b, v, att, factor, bias, seed, p, _, _ = kept
+    _, need_a, need_b, need_v, need_att, _, need_bias, _, _ = needs
 
     def unfused(a: Tensor, b: Tensor, v: Maybe, att: Maybe, bias: Maybe) -> Tensor:
         weights = attention_weights(structure, scores_of(structure, Score(score, a, b, att, factor)), bias)
         if seed is not None:
             weights = weights * dropout.factors(seed, p, weights)
-        return SPMM(structure, weights, b if v is None else v, None, None, None)
+        return scaled_spmm(structure, weights, b if v is None else v)
 
     if torch.is_grad_enabled():
-        d_a, d_b, d_v, d_att, d_bias = regraphed(unfused, (a, b, v, att, bias), (*needs[1:5], needs[6]), grad)
+        wanted = need_a, need_b, need_v, need_att, need_bias
+        d_a, d_b, d_v, d_att, d_bias = regraphed(unfused, (a, b, v, att, bias), wanted, grad)
     else:
-        d_a, d_b, d_third, d_scores = _ATTENTION_BACKWARD(structure, *kept, grad, needs[6])
+        d_a, d_b, d_third, d_scores = _ATTENTION_BACKWARD.apply(structure, *kept, grad, need_bias)
         d_v, d_att = (None, d_third) if v is None else (d_third, None)
-        d_bias = None if not needs[6] else d_scores.sum(1) if bias.dim() == 1 else d_scores
+        d_bias = None
+        if need_bias:
+            d_bias = d_scores.sum(1) if bias.dim() == 1 else d_scores
     return None, d_a, d_b, d_v, d_att, None, d_bias, None, None
 
 

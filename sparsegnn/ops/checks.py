@@ -11,7 +11,7 @@ _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 def check(structure: AnyStructure, name: str, x: Tensor, *shapes: tuple[int | str, ...]) -> None:
-    """Require a dense floating tensor beside the pattern, in one of `shapes`; a letter admits any size."""
+    """Require a dense floating tensor on the pattern's device, in one of `shapes`; a letter admits any size."""
     check_dense(name, x)
     if x.dtype not in _FLOATS:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
@@ -52,10 +52,11 @@ def coefficients(name: str, values: Tensor, features: Tensor) -> Tensor:
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """x in `dtype`, without a call into torch if it is already."""
     return x if x.dtype == dtype else x.to(dtype)
 
 
-def beside(x: Tensor, value: Tensor | float) -> Tensor:
+def as_tensor_like(x: Tensor, value: Tensor | float) -> Tensor:
     """`value` with the dtype and device of x. A number is not copied there, which would wait for the device."""
     if isinstance(value, (int, float)):
         return x.new_full((), value)

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsegnn.compat import is_batched_gradient, outside_transient_modes, tracing, under_functorch, unwrapped
 from sparsegnn.kernels import chosen, has_host_backend, host_backend, is_wrapper
 from sparsegnn.ops.attention import draw_seed
-from sparsegnn.pattern import tracing, transformed
-from sparsegnn.pattern.modes import is_batched_gradient, lasting, unwrapped
+from sparsegnn.ops.routing import differentiable, needs_plain_torch
 
 _LEAST_PRODUCT = 1 << 19  # multiply-adds, in whole registers; below that the call costs more than it saves
 _MOST_WEIGHTS = 1 << 18  # a larger weight leaves the cache, and BLAS does better
@@ -18,7 +18,7 @@ _LEAST_SUM = 1 << 20  # numbers
 
 def _is_eager_cpu(x: Tensor) -> bool:
     return (
-        not (tracing() or transformed())
+        not (tracing() or under_functorch())
         and x.is_cpu
         and x.is_floating_point()
         and not is_wrapper(x)
@@ -30,27 +30,32 @@ def dropout(x: Tensor, p: float) -> Tensor:
     """Training-mode dropout. On the CPU it stores no mask: backward draws it again."""
     if p == 0 or not _is_eager_cpu(x):
         return torch.nn.functional.dropout(x, p)
-    return _Dropout.apply(x, int(draw_seed(p, x.device)), float(p))  # type: ignore[arg-type]
+    return _dropout(x, int(draw_seed(p, x.device)), float(p))  # type: ignore[arg-type]
 
 
-class _Dropout(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, seed: int, p: float) -> Tensor:
-        ctx.draw = seed, p
-        return host_backend().dropout(x, seed, p)
+def _dropout_forward(ctx: Any, x: Tensor, seed: int, p: float) -> Tensor:
+    ctx.draw = seed, p
+    return host_backend().dropout(x, seed, p)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        if transformed() or is_batched_gradient(grad):
-            ones = torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
-            return grad * lasting(lambda: host_backend().dropout(unwrapped(ones), *ctx.draw)), None, None
-        return _Dropout.apply(grad, *ctx.draw), None, None
+
+def _dropout_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    if needs_plain_torch(grad):
+        ones = torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
+        return (
+            grad * outside_transient_modes(lambda: host_backend().dropout(unwrapped(ones), *ctx.draw)),
+            None,
+            None,
+        )
+    return _dropout(grad, *ctx.draw), None, None
+
+
+_dropout = differentiable("dropout", _dropout_forward, _dropout_backward)
 
 
 def linear(x: Tensor, weight: Tensor, addend: Tensor | None = None) -> Tensor:
     """x @ weight.T + addend, where addend is a bias or has the shape of the result."""
     if _suits_kernel(x, weight, addend):
-        return _Linear.apply(x, weight, addend)
+        return _linear(x, weight, addend)
     if addend is None or addend.dim() == 1:
         return torch.nn.functional.linear(x, weight, addend)
     if x.dim() == addend.dim() == 2 and x.dtype == addend.dtype and addend.shape[0] == x.shape[0]:
@@ -82,31 +87,33 @@ def _suits_kernel(x: Tensor, weight: Tensor, addend: Tensor | None) -> bool:
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
-        needs_x, needs_weight, _ = ctx.needs_input_grad
-        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
-        ctx.is_bias = addend is not None and addend.dim() == 1
-        kernels = host_backend()
-        return kernels.matmul(
-            x, kernels.transposed(weight) if weight.numel() >= _LEAST_TRANSPOSE else weight.T, addend
-        )
+def _linear_forward(ctx: Any, x: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
+    need_x, need_weight, _ = ctx.needs_input_grad
+    ctx.save_for_backward(x if need_weight else None, weight if need_x else None)
+    ctx.is_bias = addend is not None and addend.dim() == 1
+    kernels = host_backend()
+    return kernels.matmul(
+        x, kernels.transposed(weight) if weight.numel() >= _LEAST_TRANSPOSE else weight.T, addend
+    )
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        if torch.is_grad_enabled() or not _is_eager_cpu(grad) or is_batched_gradient(grad):
-            d_x = None if weight is None else grad @ weight
-            d_weight = None if x is None else grad.T @ x
-        else:
-            grad = grad.contiguous()
-            d_x = None if weight is None else host_backend().matmul(grad, weight)
-            d_weight = None if x is None else host_backend().transposed_matmul(grad, x)
-        d_addend = None
-        if ctx.needs_input_grad[2]:
-            d_addend = grad.sum(0) if ctx.is_bias else grad
-        return d_x, d_weight, d_addend
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    _, _, need_addend = ctx.needs_input_grad
+    if torch.is_grad_enabled() or not _is_eager_cpu(grad) or is_batched_gradient(grad):
+        d_x = None if weight is None else grad @ weight
+        d_weight = None if x is None else grad.T @ x
+    else:
+        grad = grad.contiguous()
+        d_x = None if weight is None else host_backend().matmul(grad, weight)
+        d_weight = None if x is None else host_backend().transposed_matmul(grad, x)
+    d_addend = None
+    if need_addend:
+        d_addend = grad.sum(0) if ctx.is_bias else grad
+    return d_x, d_weight, d_addend
+
+
+_linear = differentiable("linear", _linear_forward, _linear_backward)
 
 
 def add(x: Tensor, addend: Tensor) -> Tensor:
@@ -118,37 +125,35 @@ def add(x: Tensor, addend: Tensor) -> Tensor:
         and not is_wrapper(addend)
         and addend.shape in (x.shape, x.shape[1:])
     ):
-        return _Add.apply(x, addend)
+        return _add(x, addend)
     return x + addend
 
 
-class _Add(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, addend: Tensor) -> Tensor:
-        ctx.is_bias = addend.dim() < x.dim()
-        return host_backend().add(x, addend)
+def _add_forward(ctx: Any, x: Tensor, addend: Tensor) -> Tensor:
+    ctx.is_bias = addend.dim() < x.dim()
+    return host_backend().add(x, addend)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return grad, grad.sum(0) if ctx.is_bias else grad
+
+def _add_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    return grad, grad.sum(0) if ctx.is_bias else grad
+
+
+_add = differentiable("add", _add_forward, _add_backward)
 
 
 def transpose(x: Tensor) -> Tensor:
     """x.T for a kernel that needs it contiguous, and whose gradient an optimiser needs contiguous again."""
     if _is_eager_cpu(x) and x.numel() >= _LEAST_TRANSPOSE and x.dtype is torch.float32 and type(x) in _PLAIN:
-        return (
-            _Transpose.apply(x)
-            if x.requires_grad and torch.is_grad_enabled()
-            else host_backend().transposed(x)
-        )
+        return _transpose(x) if x.requires_grad and torch.is_grad_enabled() else host_backend().transposed(x)
     return x.T
 
 
-class _Transpose(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return host_backend().transposed(x)
+def _transpose_forward(ctx: Any, x: Tensor) -> Tensor:
+    return host_backend().transposed(x)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad.T if is_batched_gradient(grad) else transpose(grad)
+
+def _transpose_backward(ctx: Any, grad: Tensor) -> Tensor:
+    return grad.T if is_batched_gradient(grad) else transpose(grad)
+
+
+_transpose = differentiable("transpose", _transpose_forward, _transpose_backward)

@@ -5,7 +5,7 @@ from torch import Tensor
 from sparsegnn.kernels import sum_dtype
 from sparsegnn.ops.checks import alike, cast, check, coefficients
 from sparsegnn.ops.extremum import EXTREMUM
-from sparsegnn.ops.linear import SDDMM, SPMM, count_power
+from sparsegnn.ops.spmm import count_power, scaled_sddmm, scaled_spmm
 from sparsegnn.pattern import AnyStructure, Pattern, structure_of
 
 
@@ -26,7 +26,8 @@ def spmm(pattern: Pattern, values: Tensor | None, x: Tensor, reduce: str = "sum"
     cols, nnz = structure.shape[1], structure.nnz
     check(structure, "x", x, (cols, "F"), (cols, "H", "F"))
     if values is not None:
-        check(structure, "values", values, (nnz,), *([(nnz, x.shape[1])] if x.dim() == 3 else []))
+        shapes = [(nnz,), (nnz, x.shape[1])] if x.dim() == 3 else [(nnz,)]
+        check(structure, "values", values, *shapes)
         values = coefficients("values", values, x)
     if x.dim() == 3 and (values is None or values.dim() == 1):
         return reduce_rows(structure, values, x.flatten(1), reduce).unflatten(1, x.shape[1:])
@@ -38,12 +39,13 @@ def reduce_rows(
 ) -> Tensor:
     """`spmm` on checked arguments, plus `addend`."""
     if reduce == "sum":
-        return SPMM(structure, values, x, None, None, addend)
+        return scaled_spmm(structure, values, x, addend=addend)
     if reduce == "mean":
-        return SPMM(structure, values, x, count_power(structure, -1.0, sum_dtype(x.dtype)), None, addend)
+        shares = count_power(structure, -1.0, sum_dtype(x.dtype))
+        return scaled_spmm(structure, values, x, row_scale=shares, addend=addend)
     if reduce not in ("max", "min"):
         raise ValueError(f"reduce must be 'sum', 'mean', 'max' or 'min', got {reduce!r}")
-    out = cast(EXTREMUM(structure, values, cast(x, sum_dtype(x.dtype)), reduce == "max"), x.dtype)
+    out = cast(EXTREMUM.apply(structure, values, cast(x, sum_dtype(x.dtype)), reduce == "max"), x.dtype)
     return out if addend is None else out + addend
 
 
@@ -63,4 +65,4 @@ def sddmm(pattern: Pattern, a: Tensor, b: Tensor) -> Tensor:
     check(structure, "a", a, (rows, "F"), (rows, "H", "F"))
     check(structure, "b", b, (cols, *a.shape[1:]))
     a, b = alike("a and b", a, b)
-    return cast(SDDMM(structure, a, b, None, None), a.dtype)
+    return cast(scaled_sddmm(structure, a, b), a.dtype)

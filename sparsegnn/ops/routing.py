@@ -4,29 +4,81 @@
 - ONNX export and `torch.jit.trace` record the plain-torch kernel, since their programs run without Python.
 - While another program is being traced, the call is a `torch.library` operator that finds its structure when run.
 - Otherwise it is an `autograd.Function`, the cheapest route, or a bare call when nothing needs a gradient.
+
+`Operator` has all four routes, and `EagerOperator` all but the third. `OpaqueOperator` is for a step with no
+gradient, and `differentiable` for one that is no method of a backend.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
-from sparsegnn.kernels import backend_named, chosen
+from sparsegnn.compat import (
+    is_batched_gradient,
+    is_zero_tensor,
+    portable,
+    tracing,
+    under_functorch,
+    unwrapped,
+)
+from sparsegnn.compat.library import OpaqueOperator, define, dynamic_size
+from sparsegnn.kernels import backend_for, backend_named, chosen
 from sparsegnn.kernels.reference import DIFFERENTIABLE
-from sparsegnn.pattern import AnyStructure, Traced, resolve, tracing, transformed
-from sparsegnn.pattern.modes import ON_HOST, is_batched_gradient, portable, unwrapped
+from sparsegnn.pattern import AnyStructure, Structure, Traced, resolve
 
+__all__ = [
+    "EagerOperator",
+    "Maybe",
+    "Needs",
+    "OpaqueOperator",
+    "Operator",
+    "differentiable",
+    "dynamic_size",
+    "needs_plain_torch",
+    "on_cpu_kernels",
+    "regraphed",
+]
+
+Maybe = Tensor | None
+Needs = Sequence[bool]  # for each argument, whether it wants a gradient
+
+# A library operator's first arguments: the fields of a `Traced`, then the backend's name.
 _HANDLE = "Tensor row, Tensor col, SymInt rows, SymInt cols, str steps, SymInt kept, str backend"
-_HANDLE_SIZE = 7
-_LIBRARY = torch.library.Library("sparsegnn", "FRAGMENT")
-# One for each kind of device: `custom_op` has taken the key that stands for them all.
-_AUTOGRAD_KEYS = [f"Autograd{kind}" for kind in ("CPU", "CUDA", "MPS", "XPU", "HPU", "XLA", "PrivateUse1")]
+_FIELDS = 6
+_HANDLE_SIZE = _FIELDS + 1
+
+
+def differentiable(
+    name: str, forward: Callable[..., Any], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The function `forward(ctx, *arguments)`, with the derivative `backward(ctx, *grads)`, for eager calls.
+
+    `ctx` is that of `torch.autograd.Function`. This defines a class, so call it once and keep the result. The caller
+    takes torch's own operators while tracing and under `torch.func`; `backward` asks `needs_plain_torch`.
+    """
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"sparsegnn_{name}", (torch.autograd.Function,), methods)  # noqa: TID251
+    return function.apply
+
+
+def on_cpu_kernels(structure: AnyStructure) -> TypeGuard[Structure]:
+    """Whether this call may give raw memory to the `HostBackend`."""
+    return (
+        isinstance(structure, Structure)
+        and not under_functorch()
+        and backend_for(structure.row.device).name == "cpu"
+    )
+
+
+def needs_plain_torch(grad: Tensor) -> bool:
+    """Whether a transform is watching this backward pass, so that no kernel may read `grad`."""
+    return under_functorch() or is_batched_gradient(grad)
 
 
 class Operator:
-    """A method of `kernels.Backend`, called as `operator(structure, *arguments)` with every argument given.
+    """A method of `kernels.Backend`, called as `operator.apply(structure, *arguments)` with every argument given.
 
     `fake(structure, *arguments)` returns empty results. `keep(needs, result, *arguments)` returns what
     `backward(structure, needs, grad, *kept)` uses to return one gradient per argument; `needs` flags the
@@ -45,47 +97,22 @@ class Operator:
         self.name = name
         self.keep = keep
         self.backward = backward
-        self.function = type(f"sparsegnn_{name}", (_Function,), {})
-
-        def run(
-            row: Tensor, col: Tensor, rows: int, cols: int, steps: str, kept: int, backend: str, *args: Any
-        ) -> Any:
-            kernel = getattr(backend_named(backend, row.device), name)
-            return kernel(resolve(row, col, rows, cols, steps), *args)
-
-        op = torch.library.custom_op(
-            f"sparsegnn::{name}",
-            run,
-            mutates_args=(),
-            tags=ON_HOST,
-            schema=f"({_HANDLE}, {schema}",
+        self.function = differentiable(name, self._eager_forward, self._eager_backward)
+        self.library_op = define(
+            name,
+            f"({_HANDLE}, {schema}",
+            run=self._library_run,
+            fake=lambda *args: fake(Traced(*args[:_FIELDS]), *args[_HANDLE_SIZE:]),
+            plain=self._library_plain,
+            transformable=self._library_transformable,
+            setup_context=self._library_setup,
+            backward=None if backward is None else self._library_backward,
         )
-        op.register_fake(lambda *args: fake(Traced(*args[:6]), *args[_HANDLE_SIZE:]))
-        if backward is not None:
-            op.register_autograd(self._library_backward, setup_context=self._library_setup)
-        self.library_op = getattr(torch.ops.sparsegnn, name).default
 
-        def autograd(recorded: Any, keys: Any, *args: Any) -> Any:
-            """An exported program calls the operator itself, whose own `jvp` would be zero."""
-            if portable():
-                return getattr(DIFFERENTIABLE, name)(Traced(*args[:6]).spelled_out(), *args[_HANDLE_SIZE:])
-            if transformed():
-                structure = (
-                    Traced(*args[:6])
-                    if tracing()
-                    else resolve(unwrapped(args[0]), unwrapped(args[1]), *args[2:5])
-                )
-                return getattr(DIFFERENTIABLE, name)(structure, *args[_HANDLE_SIZE:])
-            return recorded.call_boxed(keys, *args)
-
-        for key in _AUTOGRAD_KEYS:
-            _LIBRARY.impl(
-                name, partial(autograd, torch.library.get_kernel(self.library_op, key)), key, with_keyset=True
-            )
-
-    def __call__(self, structure: AnyStructure, *args: Any) -> Any:
+    def apply(self, structure: AnyStructure, *args: Any) -> Any:
+        """Call the kernel by the route that suits the current mode."""
         backend = chosen.name
-        if transformed() or backend == DIFFERENTIABLE.name:
+        if under_functorch() or backend == DIFFERENTIABLE.name:
             return getattr(DIFFERENTIABLE, self.name)(structure, *args)
         if isinstance(structure, Traced):
             if portable():
@@ -94,68 +121,131 @@ class Operator:
         if torch.is_grad_enabled():
             for arg in args:
                 if isinstance(arg, Tensor) and arg.requires_grad:
-                    return self.function.apply(self, structure, *args)  # type: ignore[attr-defined]
+                    return self.function(structure, *args)
         return getattr(backend_named(backend, structure.row.device), self.name)(structure, *args)
 
-    def save(self, ctx: Any, needs: Sequence[bool], result: Any, args: Sequence[Any], *extra: Tensor) -> None:
-        assert self.keep is not None
-        if isinstance(result, tuple):
-            ctx.mark_non_differentiable(*result[1:])
-        kept = (*extra, *self.keep(needs, result, *args))
-        ctx.save_for_backward(*[item if isinstance(item, Tensor) else None for item in kept])
-        ctx.plain = [None if isinstance(item, Tensor) else item for item in kept]
-
     def differentiate(
-        self, backend: str, structure: AnyStructure, needs: Sequence[bool], grad: Tensor, kept: list[Any]
+        self, backend: str, structure: AnyStructure, needs: Needs, grad: Tensor, kept: Sequence[Any]
     ) -> tuple[Any, ...]:
+        """`backward` on the backend of that name, or in plain torch if `grad` stands for many."""
         assert self.backward is not None
-        previous, chosen.name = chosen.name, DIFFERENTIABLE.name if is_batched_gradient(grad) else backend
+        previous = chosen.name
+        chosen.name = DIFFERENTIABLE.name if is_batched_gradient(grad) else backend
         try:
             return self.backward(structure, needs, grad, *kept)
         finally:
             chosen.name = previous
 
+    def _keep(self, ctx: Any, needs: Needs, result: Any, args: Sequence[Any]) -> tuple[Any, ...]:
+        assert self.keep is not None
+        if isinstance(result, tuple):
+            ctx.mark_non_differentiable(*result[1:])
+        return self.keep(needs, result, *args)
+
+    def _eager_forward(self, ctx: Any, structure: Structure, *args: Any) -> Any:
+        result = getattr(backend_named(chosen.name, structure.row.device), self.name)(structure, *args)
+        ctx.call = structure, chosen.name
+        ctx.set_materialize_grads(False)
+        _save(ctx, self._keep(ctx, ctx.needs_input_grad[1:], result, args))
+        return result
+
+    def _eager_backward(self, ctx: Any, grad: Maybe, *_: None) -> tuple[Any, ...]:
+        if grad is None or is_zero_tensor(grad):
+            return (None,) * len(ctx.needs_input_grad)
+        structure, backend = ctx.call
+        return None, *self.differentiate(backend, structure, ctx.needs_input_grad[1:], grad, _saved(ctx))
+
+    def _library_run(
+        self, row: Tensor, col: Tensor, rows: int, cols: int, steps: str, kept: int, backend: str, *args: Any
+    ) -> Any:
+        kernel = getattr(backend_named(backend, row.device), self.name)
+        return kernel(resolve(row, col, rows, cols, steps), *args)
+
+    def _library_plain(self, *args: Any) -> Any:
+        return getattr(DIFFERENTIABLE, self.name)(Traced(*args[:_FIELDS]).spelled_out(), *args[_HANDLE_SIZE:])
+
+    def _library_transformable(
+        self, row: Tensor, col: Tensor, rows: int, cols: int, steps: str, kept: int, backend: str, *args: Any
+    ) -> Any:
+        kernel = getattr(DIFFERENTIABLE, self.name)
+        if tracing():
+            return kernel(Traced(row, col, rows, cols, steps, kept), *args)
+        return kernel(resolve(unwrapped(row), unwrapped(col), rows, cols, steps), *args)
+
     def _library_setup(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.handle = inputs[2:_HANDLE_SIZE]
-        self.save(ctx, _needs(inputs), output, inputs[_HANDLE_SIZE:], *inputs[:2])
+        row, col, *ctx.handle = inputs[:_HANDLE_SIZE]
+        args = inputs[_HANDLE_SIZE:]
+        needs = [isinstance(arg, Tensor) and arg.requires_grad for arg in args]
+        _save(ctx, (row, col, *self._keep(ctx, needs, output, args)))
 
     def _library_backward(self, ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
-        row, col, *kept = _kept(ctx)
+        row, col, *kept = _saved(ctx)
         *fields, backend = ctx.handle
         needs = ctx.needs_input_grad[_HANDLE_SIZE:]
         grads = self.differentiate(backend, Traced(row, col, *fields), needs, grad, kept)
         return (None,) * _HANDLE_SIZE + grads
 
 
-def _needs(inputs: tuple[Any, ...]) -> list[bool]:
-    return [isinstance(arg, Tensor) and arg.requires_grad for arg in inputs[_HANDLE_SIZE:]]
+class EagerOperator:
+    """A method of `kernels.Backend` that takes any arguments, and returns a tuple whose results all have gradients.
+
+    `keep(needs, results, *arguments)` returns what `backward(structure, needs, grads, *kept)` uses to return one
+    gradient per argument. `grads` has None for each result that got no gradient. Each tensor is an argument of its
+    own: autograd does not look inside a list. With no library operator, a traced program records the plain-torch
+    kernel.
+    """
+
+    def __init__(
+        self, name: str, keep: Callable[..., Sequence[Any]], backward: Callable[..., Sequence[Maybe]]
+    ) -> None:
+        self.name = name
+        self.keep = keep
+        self.backward = backward
+        self.function = differentiable(name, self._eager_forward, self._eager_backward)
+
+    def apply(self, structure: AnyStructure, *args: Any) -> tuple[Any, ...]:
+        """Call the kernel by the route that suits the current mode."""
+        backend = chosen.name
+        if under_functorch() or backend == DIFFERENTIABLE.name or isinstance(structure, Traced):
+            return tuple(getattr(DIFFERENTIABLE, self.name)(structure, *args))
+        if torch.is_grad_enabled():
+            for arg in args:
+                if isinstance(arg, Tensor) and arg.requires_grad:
+                    return self.function(structure, *args)
+        return tuple(getattr(backend_named(backend, structure.row.device), self.name)(structure, *args))
+
+    def _eager_forward(self, ctx: Any, structure: Structure, *args: Any) -> tuple[Any, ...]:
+        results = tuple(
+            getattr(backend_named(chosen.name, structure.row.device), self.name)(structure, *args)
+        )
+        ctx.call = structure, chosen.name
+        ctx.set_materialize_grads(False)
+        _save(ctx, self.keep(ctx.needs_input_grad[1:], results, *args))
+        return results
+
+    def _eager_backward(self, ctx: Any, *given: Maybe) -> tuple[Maybe, ...]:
+        grads = tuple(None if grad is None or is_zero_tensor(grad) else grad for grad in given)
+        present = [grad for grad in grads if grad is not None]
+        if not present:
+            return (None,) * len(ctx.needs_input_grad)
+        structure, backend = ctx.call
+        previous = chosen.name
+        chosen.name = DIFFERENTIABLE.name if any(map(is_batched_gradient, present)) else backend
+        try:
+            return None, *self.backward(structure, ctx.needs_input_grad[1:], grads, *_saved(ctx))
+        finally:
+            chosen.name = previous
 
 
-def _kept(ctx: Any) -> list[Any]:
+def _save(ctx: Any, kept: Sequence[Any]) -> None:
+    ctx.save_for_backward(*[item if isinstance(item, Tensor) else None for item in kept])
+    ctx.plain = [None if isinstance(item, Tensor) else item for item in kept]
+
+
+def _saved(ctx: Any) -> list[Any]:
     return [
         plain if saved is None else saved for saved, plain in zip(ctx.saved_tensors, ctx.plain, strict=True)
     ]
-
-
-class _Function(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, operator: Operator, structure: AnyStructure, *args: Any) -> Any:
-        result = getattr(backend_named(chosen.name, structure.row.device), operator.name)(structure, *args)
-        ctx.call = operator, structure, chosen.name
-        ctx.set_materialize_grads(False)
-        operator.save(ctx, ctx.needs_input_grad[2:], result, args)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
-        if grad is None or grad._is_zerotensor():  # the latter has no memory
-            return (None,) * len(ctx.needs_input_grad)
-        operator, structure, backend = ctx.call
-        return (
-            None,
-            None,
-            *operator.differentiate(backend, structure, ctx.needs_input_grad[2:], grad, _kept(ctx)),
-        )
 
 
 def regraphed(

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsegnn.kernels import sum_dtype
+from sparsegnn.compat import tracing, under_functorch
+from sparsegnn.kernels import like_entries, sum_dtype
 from sparsegnn.kernels.reference import DIFFERENTIABLE
 from sparsegnn.ops.checks import alike, cast, check, coefficients
-from sparsegnn.ops.linear import SDDMM, Needs, like_entries, spread_rows, sum_rows
-from sparsegnn.ops.routing import Operator, regraphed
-from sparsegnn.pattern import AnyStructure, Pattern, Structure, structure_of, tracing, transformed
+from sparsegnn.ops.routing import Needs, Operator, regraphed
+from sparsegnn.ops.spmm import scaled_sddmm, spread_rows, sum_rows
+from sparsegnn.pattern import AnyStructure, Pattern, Structure, structure_of
 
 _LEAST_FOR_SDDMM = 1 << 16  # numbers
 
@@ -20,7 +21,11 @@ def edge_softmax(pattern: Pattern, scores: Tensor) -> Tensor:
     structure = structure_of(pattern)
     check(structure, "scores", scores, (structure.nnz,), (structure.nnz, "H"))
     wide = cast(scores, sum_dtype(scores.dtype))
-    weights = SOFTMAX(structure, wide) if scores.dim() == 2 else SOFTMAX(structure, wide[:, None]).squeeze(1)
+    weights = (
+        SOFTMAX.apply(structure, wide)
+        if scores.dim() == 2
+        else SOFTMAX.apply(structure, wide[:, None]).squeeze(1)
+    )
     return cast(weights, scores.dtype)
 
 
@@ -82,17 +87,17 @@ def scores_of(structure: AnyStructure, score: Score, edge_keys: Tensor | None = 
     """The scores [E, H]. `edge_keys` has a row for each entry, which is added to its column's row of `b`."""
     kind, a, b, att, factor = score
     if kind == "dot":
-        dots = SDDMM(structure, a, b, None, None)
+        dots = scaled_sddmm(structure, a, b)
         if edge_keys is not None:
-            dots = dots + SDDMM(structure.incidence, a, cast(edge_keys, a.dtype), None, None)
+            dots = dots + scaled_sddmm(structure.incidence, a, cast(edge_keys, a.dtype))
         return dots * factor
     if kind == "gatv2" and edge_keys is None:
-        return GATV2_SCORES(structure, a, b, att, factor)
+        return GATV2_SCORES.apply(structure, a, b, att, factor)
     keys = spread_rows(structure.T, b)
     if edge_keys is not None:
         keys = keys + cast(edge_keys, b.dtype)
     if kind == "gatv2":
-        return GATV2_SCORES(structure.incidence, a, keys, att, factor)
+        return GATV2_SCORES.apply(structure.incidence, a, keys, att, factor)
     return torch.nn.functional.leaky_relu(spread_rows(structure, a) + keys, factor)
 
 
@@ -100,9 +105,9 @@ def head_dots(graph: AnyStructure, x: Tensor, *vectors: Tensor) -> tuple[Tensor,
     """The dot products [N, H] of the features x [N, H, F] of a `graph`'s nodes with each of `vectors` [1, H, F].
 
     On the CPU that is an SDDMM on a full N x len(vectors) pattern, which is three times as fast as torch.
-    One block-diagonal product would be as fast, but would spread a head's inf or NaN to the others.
+    One block-diagonal product would be as fast, but would leak a head's inf or NaN into the others.
     """
-    if tracing() or transformed() or not x.is_cpu or x.numel() < _LEAST_FOR_SDDMM:
+    if tracing() or under_functorch() or not x.is_cpu or x.numel() < _LEAST_FOR_SDDMM:
         return tuple((x * vector).sum(-1) for vector in vectors)
     shape = len(x), len(vectors)
 
@@ -110,7 +115,7 @@ def head_dots(graph: AnyStructure, x: Tensor, *vectors: Tensor) -> tuple[Tensor,
         row, col = (torch.arange(size, dtype=torch.int32, device=x.device) for size in shape)
         return Structure.of(row[:, None].expand(shape).flatten(), col.repeat(len(x)), shape)
 
-    dots = SDDMM(graph.derived(("full", shape), build), x, cast(torch.cat(vectors), x.dtype), None, None)
+    dots = scaled_sddmm(graph.derived(("full", shape), build), x, cast(torch.cat(vectors), x.dtype))
     return dots.unflatten(0, shape).unbind(1)
 
 
@@ -123,7 +128,7 @@ def _gatv2_backward(
     structure: Any, needs: Needs, grad: Tensor, a: Tensor, b: Tensor, att: Tensor, slope: float
 ) -> tuple[Any, ...]:
     if not torch.is_grad_enabled():
-        return *_GATV2_SCORES_BACKWARD(structure, a, b, att, slope, grad), None
+        return *_GATV2_SCORES_BACKWARD.apply(structure, a, b, att, slope, grad), None
 
     def scores(a: Tensor, b: Tensor, att: Tensor) -> Tensor:
         return DIFFERENTIABLE.gatv2_scores(structure, a, b, att, slope)

@@ -1,7 +1,6 @@
 """`Pattern`: validated sparse structure, sorted on demand and cached."""
 
 from sparsegnn.pattern.cache import clear_cache, resolve
-from sparsegnn.pattern.modes import tracing, transformed
 from sparsegnn.pattern.pattern import Pattern, structure_of, structure_of_edges
 from sparsegnn.pattern.structure import Structure
 from sparsegnn.pattern.traced import AnyStructure, Traced
@@ -15,6 +14,4 @@ __all__ = [
     "resolve",
     "structure_of",
     "structure_of_edges",
-    "tracing",
-    "transformed",
 ]

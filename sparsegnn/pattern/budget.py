@@ -15,6 +15,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
+from sparsegnn.compat import current_backward_pass
 from sparsegnn.kernels import hold_during_fork
 from sparsegnn.pattern.contents import contents
 from sparsegnn.pattern.structure import Memo, Structure
@@ -167,7 +168,7 @@ class Ledger:
     def _note_growth(self, key: ref[Slot]) -> None:
         self.grown.add(key)
         # A graph's first backward sorts its transpose. All that one pass sorts are graphs of one step.
-        backward = torch._C._current_graph_task_id()
+        backward = current_backward_pass()
         if backward >= 0:
             if backward != self.backward[0]:
                 self.backward = backward, set()

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 import torch
 from torch import Tensor
 
+from sparsegnn.compat import capturing, outside_transient_modes, unwrapped, version_of
 from sparsegnn.kernels import backend_for
 from sparsegnn.pattern.budget import Slot, ledger
-from sparsegnn.pattern.modes import capturing, lasting, unwrapped
 from sparsegnn.pattern.structure import Memo, Structure, check_size
 
 # Slices of one long tensor share its storage, and must not pile up while it lives.
@@ -51,7 +51,7 @@ def checked(row: Tensor, col: Tensor, shape: tuple[int, int]) -> Structure:
             "that, or run a module that owns its pattern once before"
         )
     row, col = unwrapped(row), unwrapped(col)
-    copies = lasting(lambda: backend_for(row.device).copy_indices(row, col, shape))
+    copies = outside_transient_modes(lambda: backend_for(row.device).copy_indices(row, col, shape))
     if copies is None:
         _refuse(row, col, shape)
     structure = Structure.of(copies[0], copies[1], shape, loops=copies[2])
@@ -100,7 +100,7 @@ def cached(
     known = slot.structure
     if known is not None and not capturing(row):
         known.on_this_stream()
-        if lasting(lambda: backend_for(row.device).same_indices(known, first, second)):
+        if outside_transient_modes(lambda: backend_for(row.device).same_indices(known, first, second)):
             if ledger.last is not slot.ref and not slot.is_pinned:
                 ledger.hit(slot)
             return known.T if flip else known
@@ -137,7 +137,7 @@ def owned(indices: Tensor, shape: tuple[int, int]) -> Structure:
     if indices.is_inference():  # which has no version
         return cached(indices[0], indices[1], shape, pinned=True)
     storage = indices.untyped_storage()
-    stamp = (indices._version, indices.shape, shape)
+    stamp = (version_of(indices), indices.shape, shape)
     last = _owned.get(storage) if capturing(indices) else None
     if last is not None and last.structure is not None and last.stamp == stamp and last.buffer() is indices:
         return last.structure

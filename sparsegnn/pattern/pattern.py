@@ -1,18 +1,24 @@
 """The public face of a structure."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
+from sparsegnn.compat import (
+    is_batched,
+    outside_transient_modes,
+    register_tree,
+    tracing,
+    under_functorch,
+    unwrapped,
+)
 from sparsegnn.pattern.cache import cached, checked, resolve
-from sparsegnn.pattern.modes import is_batched, lasting, tracing, transformed, unwrapped
-from sparsegnn.pattern.structure import check_size
+from sparsegnn.pattern.structure import Structure, check_size
 from sparsegnn.pattern.traced import AnyStructure, Traced
 
 
@@ -114,7 +120,7 @@ def structure_of(pattern: Pattern) -> AnyStructure:
             if tracing()
             else structure.on_this_stream()
         )
-    if not (tracing() or transformed()):  # it has left the program that made it
+    if not (tracing() or under_functorch()):  # it has left the program that made it
         pattern.structure = structure = resolve(*structure.fields[:5])
     return structure
 
@@ -129,6 +135,18 @@ def structure_of_entries(row: Tensor, col: Tensor, shape: Sequence[int]) -> AnyS
     """The cached structure of two index vectors."""
     _check_entries(row, col)
     return Traced(row, col, *check_shape(shape)) if tracing() else cached(row, col, check_shape(shape))
+
+
+def unchecked(row: Tensor, col: Tensor, shape: tuple[int, int]) -> AnyStructure:
+    """The structure of fresh indices that were computed from checked ones."""
+    if tracing():
+        return Traced(row, col, *shape)
+    return outside_transient_modes(lambda: Structure.of(_private(row), _private(col), shape))
+
+
+def _private(index: Tensor) -> Tensor:
+    index = unwrapped(index)
+    return index.to(torch.int32, copy=index.is_inference())
 
 
 def _check_entries(row: Tensor, col: Tensor) -> None:
@@ -171,33 +189,17 @@ def check_shape(shape: Sequence[int]) -> tuple[int, int]:
     return operator.index(shape[0]), operator.index(shape[1])
 
 
-def register_tree(kind: type, flatten: Callable[[Any], Any], unflatten: Callable[..., Any]) -> None:
-    """Let `torch.export` and `torch.func` look inside a type. `flatten` gives named parts and a context."""
-
-    def plain(node: Any) -> tuple[list[Any], Any]:
-        parts, context = flatten(node)
-        return list(parts.values()), context
-
-    def with_keys(node: Any) -> tuple[list[Any], Any]:
-        parts, context = flatten(node)
-        return [(_pytree.GetAttrKey(name), part) for name, part in parts.items()], context
-
-    _pytree.register_pytree_node(
-        kind,
-        plain,
-        unflatten,
-        serialized_type_name=f"sparsegnn.{kind.__name__}",
-        flatten_with_keys_fn=with_keys,
-    )
-
-
 def _flatten(pattern: Pattern) -> tuple[dict[str, Any], None]:
     if not hasattr(pattern, "structure"):
         return vars(pattern), None
     row, col = pattern.structure.row, pattern.structure.col
     # The shape travels as that of an empty tensor, so that an exported program can leave it dynamic.
     shape = (*pattern.shape, 0)
-    size = row.new_empty(shape) if tracing() else lasting(lambda: unwrapped(row).new_empty(shape))
+    size = (
+        row.new_empty(shape)
+        if tracing()
+        else outside_transient_modes(lambda: unwrapped(row).new_empty(shape))
+    )
     return {"_row": row, "_col": col, "_size": size}, None
 
 

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from sparsegnn.compat import capturing, outside_transient_modes
 from sparsegnn.kernels import Csr, backend_for
-from sparsegnn.pattern.modes import capturing, lasting
 from sparsegnn.pattern.streams import Streams, has_streams
 
 Result = TypeVar("Result")
@@ -57,7 +57,7 @@ class Structure:
             streams.read(self)
         found = memo.get((key, self.flipped), _MISSING)
         if found is _MISSING:
-            found = lasting(build)
+            found = outside_transient_modes(build)
             if capturing(self.row):  # nothing is computed until the replay
                 return found
             if streams is not None:
@@ -77,24 +77,29 @@ class Structure:
 
     @property
     def device(self) -> torch.device:
+        """Where the indices are."""
         return self.row.device
 
     @property
     def T(self) -> "Structure":
+        """The same entries in the same order, with rows and columns swapped."""
         return Structure(self.col, self.row, (self.shape[1], self.shape[0]), self.memo, not self.flipped)
 
     @property
     def csr(self) -> Csr:
+        """The entries grouped by row."""
         return self.derived("csr", lambda: backend_for(self.row.device).compress(self))
 
     @property
     def incidence(self) -> "Structure":
+        """The N x E structure with an entry at (row[e], e)."""
         return self.derived(
             "incidence", lambda: Structure.of(self.row, self._count(self.nnz), (self.shape[0], self.nnz))
         )
 
     @property
     def may_have_loops(self) -> bool:
+        """False if the diagonal is known to be empty."""
         return self.memo.loops != 0
 
     def with_loops(self) -> "Structure":

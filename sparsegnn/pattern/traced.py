@@ -6,8 +6,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from sparsegnn.compat import portable, smaller, tracing
+from sparsegnn.compat.library import OpaqueOperator
 from sparsegnn.pattern.cache import resolve
-from sparsegnn.pattern.modes import ON_HOST, portable, smaller, tracing
 from sparsegnn.pattern.structure import Structure
 
 Result = TypeVar("Result")
@@ -47,6 +48,7 @@ class Traced:
 
     @property
     def fields(self) -> tuple[Tensor, Tensor, int, int, str, int]:
+        """The arguments that stand for this structure in a library operator."""
         return self.base_row, self.base_col, self.rows, self.cols, self.steps, self.kept
 
     def _then(self, step: str) -> "Traced":
@@ -74,29 +76,35 @@ class Traced:
 
     @property
     def row(self) -> Tensor:
-        """In a program it is checked first, since a compiled kernel's own bounds check ends the process."""
-        return _rows(*self.fields) if tracing() and not portable() else self._index(True)
+        """Each entry's row: [E]. A program checks it first: a compiled kernel's own check would end the process."""
+        return _ROWS.apply(*self.fields) if tracing() and not portable() else self._index(True)
 
     @property
     def col(self) -> Tensor:
+        """Each entry's column: [E]."""
         return self.T.row
 
     @property
     def device(self) -> torch.device:
+        """Where the indices are."""
         return self.base_row.device
 
     @property
     def T(self) -> "Traced":
+        """The same entries in the same order, with rows and columns swapped."""
         return self._then("T")
 
     @property
     def incidence(self) -> "Traced":
+        """The N x E structure with an entry at (row[e], e)."""
         return self._then("I")
 
     def with_loops(self) -> "Traced":
+        """These entries, then the diagonal."""
         return self._then("L")
 
     def off_diagonal(self) -> Tensor:
+        """The numbers of the entries that are not on the diagonal."""
         return (self._index(True) != self._index(False)).nonzero()[:, 0]
 
     def without_loops(self, kept: Tensor | None = None) -> "Traced":
@@ -107,17 +115,17 @@ class Traced:
         return Traced(self.base_row, self.base_col, self.rows, self.cols, self.steps + "D", count)
 
     def derived(self, key: Hashable, build: Callable[[], Result]) -> Result:
+        """`build()`, on every call: a program caches nothing."""
         return build()
 
 
 AnyStructure = Structure | Traced
 
 
-@torch.library.custom_op("sparsegnn::rows", mutates_args=(), tags=ON_HOST)
-def _rows(row: Tensor, col: Tensor, rows: int, cols: int, steps: str, kept: int) -> Tensor:
-    return resolve(row, col, rows, cols, steps).row.to(torch.int64, copy=True)
-
-
-@_rows.register_fake
-def _(row: Tensor, col: Tensor, rows: int, cols: int, steps: str, kept: int) -> Tensor:
-    return row.new_empty(Traced(row, col, rows, cols, steps, kept).nnz, dtype=torch.int64)
+_ROWS = OpaqueOperator(
+    "rows",
+    "(Tensor row, Tensor col, SymInt rows, SymInt cols, str steps, SymInt kept) -> Tensor",
+    run=lambda *fields: resolve(*fields[:-1]).row.to(torch.int64, copy=True),
+    fake=lambda row, *rest: row.new_empty(Traced(row, *rest).nnz, dtype=torch.int64),
+    plain=lambda *fields: Traced(*fields).row.to(torch.int64, copy=True),
+)

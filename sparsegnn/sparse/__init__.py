@@ -1,9 +1,6 @@
 """Sparse matrices whose values train, with the names and the meanings of `dgl.sparse`."""
 
-from sparsegnn.sparse.matrix import SparseMatrix, val_like
-
-# isort: split
-from sparsegnn.sparse.construction import diag, from_coo, from_csc, from_csr, identity, spmatrix
+from sparsegnn.sparse.construction import from_coo, from_csc, from_csr, identity, spmatrix
 from sparsegnn.sparse.conversions import (
     from_dgl,
     from_edge_index,
@@ -26,15 +23,10 @@ from sparsegnn.sparse.elementwise import (
     sp_sub_v,
     sub,
 )
-from sparsegnn.sparse.products import bsddmm, bspmm, masked_matmul, matmul, sddmm, spmm
+from sparsegnn.sparse.matrix import SparseMatrix, diag, from_torch_sparse, val_like
+from sparsegnn.sparse.products import bsddmm, bspmm, masked_matmul, matmul, sddmm, spmm, spspmm
 from sparsegnn.sparse.reductions import reduce, smax, smean, smin, softmax, sprod, sum
-from sparsegnn.sparse.sparse_product import spspmm
-from sparsegnn.sparse.torch_layouts import (
-    from_torch_sparse,
-    to_torch_sparse_coo,
-    to_torch_sparse_csc,
-    to_torch_sparse_csr,
-)
+from sparsegnn.sparse.torch_layouts import to_torch_sparse_coo, to_torch_sparse_csc, to_torch_sparse_csr
 
 # dgl.sparse's second names for the operators
 sp_add, sp_sub, sp_mul, sp_div, sp_power = add, sub, mul, div, power

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsegnn.compat import smaller
+from sparsegnn.ops.compressed import from_compressed
 from sparsegnn.pattern import Pattern
-from sparsegnn.pattern.modes import smaller
 from sparsegnn.pattern.pattern import check_index, check_shape, index_pairs, structure_of_entries
-from sparsegnn.sparse.formats import Origin, from_compressed, unchecked
-from sparsegnn.sparse.matrix import SparseMatrix
+from sparsegnn.sparse.formats import Origin
+from sparsegnn.sparse.matrix import SparseMatrix, diag
 
 Shape = Sequence[int]
 
@@ -48,18 +49,6 @@ def from_csc(
     return from_csr(indptr, indices, val, None if shape is None else tuple(shape)[::-1]).T
 
 
-def diag(val: Tensor, shape: Shape | None = None) -> SparseMatrix:
-    """The matrix with `val`, [N] or [N, D], down its diagonal. `shape` defaults to (N, N)."""
-    size = check_shape((val.shape[0], val.shape[0]) if shape is None else shape)
-    count = smaller(*size)
-    if val.shape[:1] != (count,):
-        raise ValueError(
-            f"val must have shape [{count}] or [{count}, D] for shape {size}, got {list(val.shape)}"
-        )
-    index = torch.arange(count, dtype=torch.int32, device=val.device)
-    return SparseMatrix(Pattern.wrap(unchecked(index, index, size)), val, origin=Origin("diag"))
-
-
 def identity(
     shape: Shape, d: int | None = None, dtype: torch.dtype | None = None, device: Any = None
 ) -> SparseMatrix:
@@ -82,7 +71,9 @@ def extent(name: str, index: Tensor) -> int:
 
 
 def or_ones(val: Tensor | None, pattern: Pattern) -> Tensor:
+    """`val`, or a one for each entry: [E]."""
     return torch.ones(pattern.nnz, device=pattern.device) if val is None else val
 
 
-torch.serialization.add_safe_globals([SparseMatrix, diag])
+# Diagonal matrices saved by 0.1.0 look for their constructor in this module.
+torch.serialization.add_safe_globals([(diag, f"{__name__}.diag")])

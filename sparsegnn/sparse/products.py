@@ -1,17 +1,14 @@
-"""Products with dense tensors. As in dgl.sparse, heads come last."""
+"""Products of matrices and dense tensors. As in dgl.sparse, heads come last."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsegnn import ops
 from sparsegnn.pattern.pattern import check_dense, index_pairs
-from sparsegnn.sparse.batch_product import linear
+from sparsegnn.sparse import heads_last
 from sparsegnn.sparse.construction import spmatrix
-from sparsegnn.sparse.matrix import SparseMatrix, require_matrix, val_like
-from sparsegnn.sparse.sparse_product import spspmm
-from sparsegnn.sparse.torch_layouts import from_torch_sparse
+from sparsegnn.sparse.matrix import SparseMatrix, as_operand, require_matrix, val_like
 
 
 def spmm(A: SparseMatrix | Tensor, X: Tensor) -> Tensor:
@@ -19,24 +16,9 @@ def spmm(A: SparseMatrix | Tensor, X: Tensor) -> Tensor:
 
     X is [M] or [M, F]. It may be [M, F, H] too, and must be if the values are [E, H].
     """
-    A = _as_matrix(A)
+    A = as_operand(A)
     require_matrix(A)
-    check_dense("X", X)
-    cols, heads = A.shape[1], A.val.shape[1:]
-    if (
-        X.dim() not in ((3,) if heads else (1, 2, 3))
-        or X.shape[0] != cols
-        or (heads and X.shape[2:] != heads)
-    ):
-        valid = f"[{cols}, F, {heads[0]}]" if heads else f"[{cols}], [{cols}, F] or [{cols}, F, H]"
-        raise ValueError(
-            f"X must have shape {valid} for a {A.shape[0]} x {cols} matrix with val of shape "
-            f"{list(A.val.shape)}, got {list(X.shape)}"
-        )
-    val = _factors(A, X)
-    if heads:
-        return ops.spmm(A.pattern, val, X.transpose(1, 2)).transpose(1, 2).contiguous()
-    return ops.spmm(A.pattern, val, X[:, None]).squeeze(1) if X.dim() == 1 else ops.spmm(A.pattern, val, X)
+    return heads_last.spmm(A.pattern, A.val, X)
 
 
 def bspmm(A: SparseMatrix, X: Tensor) -> Tensor:
@@ -46,13 +28,22 @@ def bspmm(A: SparseMatrix, X: Tensor) -> Tensor:
 
 def matmul(A: SparseMatrix | Tensor, B: SparseMatrix | Tensor) -> Any:
     """A @ B for any mix of sparse and dense. The result is sparse when both are."""
-    A, B = _as_matrix(A), _as_matrix(B)
+    A, B = as_operand(A), as_operand(B)
     if isinstance(A, SparseMatrix):
         return spspmm(A, B) if isinstance(B, SparseMatrix) else spmm(A, B)
     if isinstance(B, SparseMatrix):
         check_dense("A", A)
-        return linear(A, B.pattern.T, _factors(B, A))
+        return B.__rmatmul__(A)
     return torch.matmul(A, B)
+
+
+def spspmm(A: SparseMatrix, B: SparseMatrix) -> SparseMatrix:
+    """A @ B for values of shape [E], coalesced. An entry whose terms cancel stays, as a stored zero.
+
+    A square factor made by `diag` or `identity` only scales the other, which keeps its entries in order.
+    """
+    require_matrix(A, B)
+    return A.__matmul__(B)
 
 
 def sddmm(A: SparseMatrix, X1: Tensor, X2: Tensor) -> SparseMatrix:
@@ -62,7 +53,8 @@ def sddmm(A: SparseMatrix, X1: Tensor, X2: Tensor) -> SparseMatrix:
     [N, F, H] and [F, M, H], for values of shape [E, H].
     """
     require_matrix(A)
-    dots, val = _sampled(A, X1, X2), A.val
+    dots = heads_last.sddmm(A.pattern, X1, X2)
+    val = A.val
     if dots.dim() == val.dim() == 2 and dots.shape[1] != val.shape[1]:
         raise ValueError(f"X1 and X2 have {dots.shape[1]} heads but val has {val.shape[1]}")
     if dots.dim() != val.dim():
@@ -88,28 +80,4 @@ def masked_matmul(a: Tensor, b: Tensor, mask: Tensor) -> SparseMatrix:
         )
     unused = a.new_empty(()).expand(index_pairs("mask", mask).shape[1])
     A = spmatrix(mask, unused, (a.shape[0], b.shape[1]))
-    return val_like(A, _sampled(A, a, b))
-
-
-def _sampled(A: SparseMatrix, X1: Tensor, X2: Tensor) -> Tensor:
-    check_dense("X1", X1)
-    check_dense("X2", X2)
-    rows, cols = A.shape
-    if X1.dim() == X2.dim() and X1.dim() in (1, 2, 3):
-        a, b = (X1[:, None], X2[:, None]) if X1.dim() == 1 else (X1.movedim(1, -1), X2.movedim(0, -1))
-        if a.shape[0] == rows and b.shape[0] == cols and a.shape[1:] == b.shape[1:]:
-            return ops.sddmm(A.pattern, a, b)
-    raise ValueError(
-        f"X1 and X2 must have shapes [{rows}, F] and [F, {cols}], [{rows}] and [{cols}], or "
-        f"[{rows}, F, H] and [F, {cols}, H] for a {rows} x {cols} matrix, "
-        f"got {list(X1.shape)} and {list(X2.shape)}"
-    )
-
-
-def _factors(A: SparseMatrix, X: Tensor) -> Tensor:
-    """A's values as factors of X: whole numbers and booleans take its dtype."""
-    return A.val if A.val.is_floating_point() or A.val.is_complex() else A.val.to(X.dtype)
-
-
-def _as_matrix(A: Any) -> Any:
-    return from_torch_sparse(A) if isinstance(A, Tensor) and A.layout is not torch.strided else A
+    return val_like(A, heads_last.sddmm(A.pattern, a, b))

@@ -16,6 +16,7 @@ from sparsegnn.kernels.cpu.handwritten import (
     indices,
     matmul,
     products,
+    runs,
     sampling,
     transpose,
 )
@@ -58,6 +59,9 @@ class Cpu(HostBackend):
     transposed_matmul = staticmethod(matmul.transposed_matmul)
     matmul = staticmethod(matmul.matmul)
     dropout = staticmethod(dropout.dropout)
+    run_length = staticmethod(runs.run_length)
+    run_union = staticmethod(runs.run_union)
+    run_intersection = staticmethod(runs.run_intersection)
     transposed = staticmethod(transpose.transposed)
     to_slab = staticmethod(transpose.to_slab)
     from_slab = staticmethod(transpose.from_slab)

@@ -10,6 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
+from sparsegnn.compat import without_functorch
+
 _OLDEST_CAPABILITY = (7, 0)  # on older GPUs the compiler may end the process instead of raising
 
 
@@ -41,5 +43,5 @@ def _store_zero(out):
 
 def _trial(device: torch.device) -> None:
     # Outside `torch.func`, whose tensors have no address.
-    with torch.cuda.device(device), torch._C._DisableFuncTorch():
+    with torch.cuda.device(device), without_functorch():
         _store_zero[(1,)](torch.empty(1, dtype=torch.float32, device=device))

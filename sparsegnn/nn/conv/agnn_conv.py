@@ -4,13 +4,13 @@ import torch
 import torch_geometric.nn
 from torch import Tensor
 
+from sparsegnn.compat import saves_operands
 from sparsegnn.nn.attention import AttentionLayer, attend
 from sparsegnn.nn.fallback import with_fallback
 from sparsegnn.nn.features import Features, dense
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.ops.checks import cast
 from sparsegnn.ops.scores import dot_score
-from sparsegnn.pattern.modes import saves_operands
 
 
 class AGNNConv(AttentionLayer, torch_geometric.nn.AGNNConv):

@@ -45,7 +45,7 @@ class ARMAConv(Layer, torch_geometric.nn.ARMAConv):
         return x.unflatten(-1, (-1, self.out_channels))
 
     def _map_stacks(self, x: Tensor, weights: Tensor) -> Tensor:
-        """Each stack by its own matrix. One block-diagonal matrix would spread a stack's inf to the others."""
+        """Each stack by its own matrix. One block-diagonal matrix would leak a stack's inf into the others."""
         if self.num_stacks == 1:
             return affine(x, weights[0].T)
         stacks = zip(self._by_stack(x).unbind(-2), weights.unbind(), strict=True)

@@ -12,8 +12,8 @@ from sparsegnn.nn.linear import (
     linear,
     unhooked_maps_reason,
 )
-from sparsegnn.ops.checks import beside
-from sparsegnn.ops.linear import row_sums
+from sparsegnn.ops.checks import as_tensor_like
+from sparsegnn.ops.spmm import row_sums
 
 
 class ChebConv(Layer, torch_geometric.nn.ChebConv):
@@ -65,7 +65,7 @@ class ChebConv(Layer, torch_geometric.nn.ChebConv):
                 scale = outgoing.degree_power(-0.5 if symmetric else -1.0)
                 off, diagonal = outgoing.scaled(scale, scale if symmetric else None), outgoing.full(nodes, 1)
             values = torch.cat([-off.weights(), diagonal])
-            largest = 2 * values.max() if lambda_max is None else beside(values, lambda_max)
+            largest = 2 * values.max() if lambda_max is None else as_tensor_like(values, lambda_max)
             if batch is not None and largest.numel() > 1:
                 largest = largest[batch][structure.with_loops().row.long()]
             identity = torch.cat([outgoing.full(structure.nnz, 0), outgoing.full(nodes, 1)])

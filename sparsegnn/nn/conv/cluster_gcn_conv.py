@@ -12,7 +12,7 @@ from sparsegnn.nn.linear import (
     neighbours_and_root,
 )
 from sparsegnn.ops.checks import cast
-from sparsegnn.ops.linear import count_power, row_sums
+from sparsegnn.ops.spmm import count_power, row_sums
 
 
 class ClusterGCNConv(Layer, torch_geometric.nn.ClusterGCNConv):

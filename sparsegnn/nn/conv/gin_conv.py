@@ -1,6 +1,7 @@
 import torch_geometric.nn
 from torch import Tensor
 
+from sparsegnn.compat import tracing, under_functorch
 from sparsegnn.nn.adjacency import Form
 from sparsegnn.nn.fallback import with_fallback
 from sparsegnn.nn.features import Features, Pair, dense, pair
@@ -9,7 +10,6 @@ from sparsegnn.nn.layer import Layer, Size
 from sparsegnn.nn.linear import (
     network,
 )
-from sparsegnn.pattern import tracing, transformed
 
 
 class GINConv(Layer, torch_geometric.nn.GINConv):
@@ -31,6 +31,6 @@ class GINConv(Layer, torch_geometric.nn.GINConv):
 
     def _scaled(self, x: Tensor) -> Tensor:
         eps = self.eps
-        readable = eps.is_cpu and not (eps.requires_grad or tracing() or transformed())
+        readable = eps.is_cpu and not (eps.requires_grad or tracing() or under_functorch())
         is_zero = readable and eps.shape == (1,) and eps.dtype == x.dtype and eps.item() == 0
         return x if is_zero else (1 + eps) * x

@@ -18,6 +18,7 @@ from numba import types
 from numba.core.typing import signature
 from numba.extending import intrinsic, register_jitable
 
+from sparsegnn.compat import TORCH_EXTENSION
 from sparsegnn.kernels.cpu.runtime.abi import (
     ARGUMENTS,
     BLOCKS,
@@ -131,7 +132,7 @@ def _torch_openmp() -> Any:
     """`GOMP_parallel` of the very runtime that torch calls, whose threads are already awake."""
     if sys.platform != "linux" or is_forked_child():
         return None
-    linked = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    linked = getattr(ctypes.CDLL(TORCH_EXTENSION), "GOMP_parallel", None)
     if linked is None:
         return None
     # The loader binds torch to the global scope first, where LD_PRELOAD puts Intel's or LLVM's runtime.

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 from weakref import ref
 
-from sparsegnn.pattern import AnyStructure, Traced
-from sparsegnn.pattern.modes import lasting
+from sparsegnn.compat import outside_transient_modes
+from sparsegnn.pattern.traced import AnyStructure, Traced
 
 Result = TypeVar("Result")
 
@@ -24,7 +24,7 @@ def for_pair(name: str, first: AnyStructure, second: AnyStructure, build: Callab
     partner, result = met.pop(key, (lambda: None, None))
     known = partner() is second.memo
     if not known or result is None:
-        result = lasting(build)
+        result = outside_transient_modes(build)
     met[key] = ref(second.memo), result if known else None
     for age, (old, (partner, _)) in enumerate(reversed(list(met.items()))):
         if age >= _PARTNERS or partner() is None:

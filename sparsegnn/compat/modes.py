@@ -1,7 +1,8 @@
-"""The modes of torch in which a tensor is not plain memory, and torch's private API for them."""
+"""The modes of torch in which a tensor is not plain memory."""
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import torch
@@ -10,11 +11,10 @@ from torch.autograd import forward_ad
 
 Result = TypeVar("Result")
 
-# For every library operator. It decides on the host what to run, which a replayed CUDA graph would skip.
-ON_HOST = (torch.Tag.cudagraph_unsafe,)
-
 # `torch.jit.trace` warns of every check on a shape. The layers' checks leave nothing in the trace.
-warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"sparsegnn\.(nn|ops|pattern)\.")
+warnings.filterwarnings(
+    "ignore", category=torch.jit.TracerWarning, module=r"sparsegnn\.(nn|ops|pattern|compat)\."
+)
 
 
 def tracing() -> bool:
@@ -44,7 +44,7 @@ def inside_compiled_call() -> bool:
     return torch.compiler.is_dynamo_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
-def transformed() -> bool:
+def under_functorch() -> bool:
     """Whether a `torch.func` transform or forward-mode AD is active."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
@@ -61,32 +61,19 @@ def smaller(a: int, b: int) -> int:
     return min(a, b) if torch.compiler.is_dynamo_compiling() else torch.sym_min(a, b)
 
 
-def is_batched_gradient(grad: Tensor) -> bool:
-    """Whether `grad` stands for many, as under `autograd.grad(is_grads_batched=True)`."""
-    return torch._C._functorch.is_legacy_batchedtensor(grad)
+def current_backward_pass() -> int:
+    """A number for the backward pass that this thread is running, or -1 outside one."""
+    return torch._C._current_graph_task_id()
 
 
-def is_batched(x: Tensor) -> bool:
-    """Whether `vmap` maps over x."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(x):
-        if torch._C._functorch.is_batchedtensor(x):
-            return True
-        x = torch._C._functorch.get_unwrapped(x)
-    return False
+def without_functorch() -> AbstractContextManager[None]:
+    """A block in which `torch.func` transforms do not see torch's calls."""
+    return torch._C._DisableFuncTorch()
 
 
-def unwrapped(index: Tensor) -> Tensor:
-    """An index tensor without the wrappers that `torch.func` puts on it."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(index):
-        if torch._C._functorch.is_batchedtensor(index):
-            raise ValueError("vmap cannot map over a graph's indices; map over features or edge values")
-        index = torch._C._functorch.get_unwrapped(index)
-    return index
-
-
-def lasting(build: Callable[[], Result]) -> Result:
+def outside_transient_modes(build: Callable[[], Result]) -> Result:
     """Run `build` so that the tensors it makes outlive the current mode and can be saved for backward."""
     if not (torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active()):
         return build()
-    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+    with torch.inference_mode(False), without_functorch():
         return build()

@@ -13,15 +13,14 @@ from torch import Tensor
 
 from sparsegnn.kernels import empty, host_backend, sum_dtype
 from sparsegnn.ops.checks import cast, check, coefficients
-from sparsegnn.ops.linear import SPMM
-from sparsegnn.pattern import Pattern, Structure, structure_of, transformed
-from sparsegnn.pattern.modes import is_batched_gradient
-from sparsegnn.sparse.formats import on_cpu_kernels
+from sparsegnn.ops.routing import differentiable, needs_plain_torch, on_cpu_kernels
+from sparsegnn.ops.spmm import scaled_spmm, spmm_gradients
+from sparsegnn.pattern import Pattern, Structure, structure_of
 
 _SLAB = 1 << 17  # numbers: half of a core's second-level cache
 
 
-def linear(x: Tensor, pattern: Pattern, values: Tensor, bias: Tensor | None = None) -> Tensor:
+def sparse_linear(x: Tensor, pattern: Pattern, values: Tensor, bias: Tensor | None = None) -> Tensor:
     """x is [..., M], the pattern is N x M, values are [E] and bias is [N]; the result is [..., N]."""
     structure = structure_of(pattern)
     rows, cols = structure.shape
@@ -29,14 +28,15 @@ def linear(x: Tensor, pattern: Pattern, values: Tensor, bias: Tensor | None = No
     if x.dim() == 0 or x.shape[-1] != cols:
         raise ValueError(f"the dense input must have shape [..., {cols}], got {list(x.shape)}")
     check(structure, "values", values, (structure.nnz,))
-    flat, values = x.reshape(math.prod(x.shape[:-1]), cols), coefficients("values", values, x)
+    flat = x.reshape(math.prod(x.shape[:-1]), cols)
+    values = coefficients("values", values, x)
     if bias is not None:
         check(structure, "bias", bias, (rows,))
         bias = coefficients("bias", bias, x)
     if on_cpu_kernels(structure):
-        out = _BySlabs.apply(structure, cast(flat, sum_dtype(x.dtype)), values, bias)
+        out = _by_slabs(structure, cast(flat, sum_dtype(x.dtype)), values, bias)
     else:
-        out = SPMM(structure, values, flat.T, None, None, None).T
+        out = scaled_spmm(structure, values, flat.T).T
         out = (out if bias is None else out + bias).contiguous()
     return cast(out, x.dtype).view(*x.shape[:-1], rows)
 
@@ -50,30 +50,40 @@ def _slabs(structure: Structure, batch: int) -> Iterator[tuple[slice, int]]:
         yield slice(start, start + count), width
 
 
-class _BySlabs(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, structure: Structure, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.structure = structure
-        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, values)
-        kernels = host_backend()
-        out = empty((x.shape[0], structure.shape[0]), x.dtype)
-        for run, width in _slabs(structure, x.shape[0]):
-            kernels.from_slab(kernels.spmm(structure, values, kernels.to_slab(x[run], width)), out[run], bias)
-        return out
+def _by_slabs_forward(
+    ctx: Any, structure: Structure, x: Tensor, values: Tensor, bias: Tensor | None
+) -> Tensor:
+    ctx.structure = structure
+    _, _, need_values, _ = ctx.needs_input_grad
+    ctx.save_for_backward(x if need_values else None, values)
+    kernels = host_backend()
+    out = empty((x.shape[0], structure.shape[0]), x.dtype)
+    for run, width in _slabs(structure, x.shape[0]):
+        kernels.from_slab(kernels.spmm(structure, values, kernels.to_slab(x[run], width)), out[run], bias)
+    return out
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        structure = ctx.structure
-        x, values = ctx.saved_tensors
-        _, need_x, need_values, need_bias = ctx.needs_input_grad
-        if torch.is_grad_enabled() or is_batched_gradient(grad) or transformed():
-            kept = [values, None if x is None else x.T, None, None, False]
-            needs = (need_values, need_x, False, False, False)
-            d_values, below, *_ = SPMM.differentiate("cpu", structure, needs, grad.T, kept)
-            d_x = None if below is None else below.T
-        else:
-            d_x, d_values = _gradients(structure, x, values, grad, need_x)
-        return None, d_x, d_values, grad.sum(0) if need_bias else None
+
+def _by_slabs_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    structure = ctx.structure
+    x, values = ctx.saved_tensors
+    _, need_x, need_values, need_bias = ctx.needs_input_grad
+    if torch.is_grad_enabled() or needs_plain_torch(grad):
+        d_values, below = spmm_gradients(
+            "cpu",
+            structure,
+            values,
+            None if x is None else x.T,
+            grad.T,
+            need_values=need_values,
+            need_x=need_x,
+        )
+        d_x = None if below is None else below.T
+    else:
+        d_x, d_values = _gradients(structure, x, values, grad, need_x)
+    return None, d_x, d_values, grad.sum(0) if need_bias else None
+
+
+_by_slabs = differentiable("by_slabs", _by_slabs_forward, _by_slabs_backward)
 
 
 def _gradients(

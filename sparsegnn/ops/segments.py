@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from sparsegnn.kernels import sum_dtype
-from sparsegnn.ops.linear import spread_rows
+from sparsegnn.ops.compressed import csr_of
+from sparsegnn.ops.spmm import spread_rows
 from sparsegnn.pattern import Pattern, structure_of
-from sparsegnn.sparse.formats import csr_of
 
 
 def add_into(slots: Tensor, size: int, val: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def take(val: Tensor, slots: Tensor) -> Tensor:
     return val.index_select(0, slots) if val.is_cpu else val[slots]
 
 
-def spread(pattern: Pattern, per_row: Tensor, like: Tensor) -> Tensor:
+def spread_rows_like(pattern: Pattern, per_row: Tensor, like: Tensor) -> Tensor:
     """`per_row[row[e]]` for each entry, shaped to broadcast against the values `like`."""
     if per_row.device != pattern.device:
         raise ValueError(f"the operands are on {per_row.device} and {pattern.device}")

@@ -1,0 +1,58 @@
+"""All use of torch's private API, so that a new release of torch has one place to break."""
+
+import torch
+
+from sparsegnn.compat.dynamo import operator_hook, without_dynamo
+from sparsegnn.compat.modes import (
+    capturing,
+    current_backward_pass,
+    inside_compiled_call,
+    outside_transient_modes,
+    portable,
+    saves_operands,
+    smaller,
+    tracing,
+    under_functorch,
+    without_functorch,
+)
+from sparsegnn.compat.modules import ObservingModule, has_global_hooks, has_own_hooks, submodule
+from sparsegnn.compat.tensors import (
+    is_batched,
+    is_batched_gradient,
+    is_zero_tensor,
+    stored_indices,
+    stored_values,
+    unwrapped,
+    version_of,
+)
+from sparsegnn.compat.trees import register_tree
+
+TORCH_EXTENSION = torch._C.__file__  # the shared library that links torch's OpenMP runtime
+
+__all__ = [
+    "TORCH_EXTENSION",
+    "ObservingModule",
+    "capturing",
+    "current_backward_pass",
+    "has_global_hooks",
+    "has_own_hooks",
+    "inside_compiled_call",
+    "is_batched",
+    "is_batched_gradient",
+    "is_zero_tensor",
+    "operator_hook",
+    "outside_transient_modes",
+    "portable",
+    "register_tree",
+    "saves_operands",
+    "smaller",
+    "stored_indices",
+    "stored_values",
+    "submodule",
+    "tracing",
+    "under_functorch",
+    "unwrapped",
+    "version_of",
+    "without_dynamo",
+    "without_functorch",
+]
