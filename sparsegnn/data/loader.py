@@ -43,6 +43,14 @@ class NeighborLoader(torch_geometric.loader.NeighborLoader):
         replace: Draw with replacement.
         subgraph_type: "directional", or "bidirectional" to add the reverse of each sampled edge.
         **kwargs: `transform`, `filter_per_worker` and so on, and those of `torch.utils.data.DataLoader`.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> path = Data(x=torch.randn(4, 8), edge_index=torch.tensor([[0, 1, 2], [1, 2, 3]]))
+        >>> batch = next(iter(NeighborLoader(path, num_neighbors=[5, 5], input_nodes=[3], batch_size=1)))
+        >>> batch.n_id.tolist()  # the seed, then what two hops reach
+        [3, 2, 1]
     """
 
     def __init__(

@@ -29,4 +29,5 @@ class Dropout(torch.nn.Module):
         return val_like(x, dropout(x.val, self.p)) if isinstance(x, SparseMatrix) else dropout(x, self.p)
 
     def extra_repr(self) -> str:
+        """The probability, for `repr`."""
         return f"p={self.p}"

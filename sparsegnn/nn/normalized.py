@@ -34,7 +34,8 @@ class NormalizedLayer(Layer):
             if self.cached and pyg.cached_graph(self, graph) is None:
                 self._fill_cache(graph, x, edge_weight, improved)
             if (cache := pyg.cached_graph(self, graph)) is not None:
-                (graph, edge_weight), pattern = cache, self._unweighted_original(cache[1], x)
+                graph, edge_weight = cache
+                pattern = self._unweighted_original(edge_weight, x)
                 if pattern is None:
                     return self._adjacency(graph, x, edge_weight)
                 graph, edge_weight = pattern, None

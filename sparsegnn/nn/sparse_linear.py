@@ -15,6 +15,14 @@ class SparseLinear(StoredPattern):
     Args:
         weight: [out_features, in_features]. Its non-zeros are copied into `values`, row by row.
         bias: [out_features], which is copied; True for a bias that starts at zero; None or False for no bias.
+
+    Example:
+        >>> import torch
+        >>> layer = SparseLinear(torch.tensor([[0.0, 2.0], [0.0, 0.0]]), bias=True)
+        >>> layer.nnz, layer.sparsity
+        (1, 0.75)
+        >>> layer(torch.tensor([[1.0, 10.0]])).tolist()
+        [[20.0, 0.0]]
     """
 
     per_entry = ("values",)
@@ -63,12 +71,14 @@ class SparseLinear(StoredPattern):
         return SparseMatrix(self.pattern, self.values)
 
     def forward(self, x: Tensor) -> Tensor:
+        """From [..., in_features] to [..., out_features]."""
         device = x.device.type
         if x.dtype is torch.float32 and torch.is_autocast_enabled(device):  # as nn.Linear does
             x = x.to(torch.get_autocast_dtype(device))
         return sparse_linear(x, self.pattern, self.values, self.bias)
 
     def extra_repr(self) -> str:
+        """The sizes and the sparsity, for `repr`."""
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, nnz={self.nnz}, sparsity={self.sparsity:.2%}"

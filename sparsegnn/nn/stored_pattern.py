@@ -47,6 +47,7 @@ class StoredPattern(ObservingModule):
 
     @property
     def nnz(self) -> int:
+        """E, the number of entries."""
         return self.indices.shape[1]
 
     def replace_entries(self, indices: Tensor, **per_entry: Tensor) -> None:

@@ -18,6 +18,8 @@ _OURS: dict[type, type[Layer]] = {
 
 
 class Row(NamedTuple):
+    """One layer's line in a `Report`: its name, its class, the path that it takes, and why."""
+
     name: str  # as in `model.named_modules()`
     layer: str
     path: str  # "fast"; "fallback", our layer on PyG's path; or "left", not our layer
@@ -39,6 +41,16 @@ def accelerate(model: Model, strict: bool = False) -> Model:
     Parameters, hooks and state dicts stay as they are. Only PyG's exact types are swapped, never a subclass.
     With `strict`, a layer that cannot take the fast path is an error, now or when it is called, and an error
     now leaves the model unchanged.
+
+    Example:
+        >>> import torch
+        >>> import sparsegnn
+        >>> from torch_geometric.nn import GCN
+        >>> model = GCN(16, 4, num_layers=2)
+        >>> x, edge_index = torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])
+        >>> expected = model(x, edge_index)
+        >>> torch.allclose(sparsegnn.accelerate(model)(x, edge_index), expected, atol=1e-5)
+        True
     """
     swaps = [
         layer for _, layer in _layers(model) if not isinstance(layer, Layer) and _obstacle(layer) is None
@@ -70,7 +82,16 @@ def restore(model: Model) -> Model:
 
 
 def report(model: torch.nn.Module) -> Report:
-    """Which path each message-passing layer of `model` takes, and why."""
+    """Which path each message-passing layer of `model` takes, and why.
+
+    Example:
+        >>> import sparsegnn
+        >>> from torch_geometric.nn import GCN
+        >>> sparsegnn.report(sparsegnn.accelerate(GCN(16, 4, num_layers=2)))
+        name     layer    path  reason
+        convs.0  GCNConv  fast
+        convs.1  GCNConv  fast
+    """
     rows = Report()
     for name, layer in _layers(model):
         if isinstance(layer, Layer):

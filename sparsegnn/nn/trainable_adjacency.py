@@ -17,6 +17,16 @@ class TrainableAdjacency(StoredPattern):
         edge_index: [2, E], sources above targets.
         num_nodes: N, or (sources, targets) for a bipartite graph.
         edge_weight: [E], the initial weights, all above 0. They default to 1.
+
+    Example:
+        >>> import torch
+        >>> from sparsegnn.nn import GCNConv, TrainableAdjacency
+        >>> graph = TrainableAdjacency(torch.tensor([[0, 1], [1, 2]]), 3, torch.tensor([0.5, 2.0]))
+        >>> GCNConv(16, 4)(torch.randn(3, 16), graph).sum().backward()
+        >>> graph.raw_weight.grad.shape
+        torch.Size([2])
+        >>> graph.prune(keep=0.5).edge_index.tolist()
+        [[1], [2]]
     """
 
     per_entry = ("raw_weight",)
@@ -42,6 +52,7 @@ class TrainableAdjacency(StoredPattern):
 
     @property
     def edge_index(self) -> Tensor:
+        """A copy of the edges: [2, E], sources above targets."""
         return self.indices.flip(0)
 
     @property
@@ -63,4 +74,5 @@ class TrainableAdjacency(StoredPattern):
         return self
 
     def extra_repr(self) -> str:
+        """The shape and the number of edges, for `repr`."""
         return f"shape={self.shape}, edges={self.nnz}"

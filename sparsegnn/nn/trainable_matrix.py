@@ -18,6 +18,13 @@ class TrainableSparseMatrix(StoredPattern):
         indices: [2, E], rows above columns. Entries are sorted by row and column, and repeats are added up.
         values: [E], the initial values, which are copied. Whole numbers become floats.
         size: (N, M), or N for a square matrix. It defaults to the smallest shape that fits.
+
+    Example:
+        >>> import torch
+        >>> matrix = TrainableSparseMatrix(torch.tensor([[0, 1], [1, 0]]), torch.tensor([2.0, 3.0]))
+        >>> matrix(torch.tensor([1.0, 10.0])).sum().backward()
+        >>> matrix.values.grad.tolist()
+        [10.0, 1.0]
     """
 
     per_entry = ("values",)
@@ -33,10 +40,12 @@ class TrainableSparseMatrix(StoredPattern):
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of the values."""
         return self.values.dtype
 
     @property
     def device(self) -> torch.device:
+        """Where the values are."""
         return self.values.device
 
     def matrix(self) -> SparseMatrix:
@@ -48,7 +57,9 @@ class TrainableSparseMatrix(StoredPattern):
         return spmm(self.matrix(), x)
 
     def mm(self, x: Tensor) -> Tensor:
+        """The product with x, [M] or [M, F], as calling the module gives it."""
         return self(x)
 
     def extra_repr(self) -> str:
+        """The shape and the number of entries, for `repr`."""
         return f"shape={self.shape}, nnz={self.nnz}"

@@ -32,6 +32,17 @@ def dot_attention(
 
     q is [N, H, K], k is [M, H, K] and v is [M, H, F]; the result is [N, H, F]. With one head, H may be left
     out of all three. `scale` defaults to K ** -0.5.
+
+    Example:
+        >>> import torch
+        >>> from sparsegnn import Pattern, ops
+        >>> pattern = Pattern(torch.tensor([0, 0, 1]), torch.tensor([1, 2, 0]), (2, 3))
+        >>> q, k, v = torch.randn(2, 4, 8), torch.randn(3, 4, 8), torch.randn(3, 4, 16)
+        >>> out = ops.dot_attention(pattern, q, k, v)
+        >>> out.shape
+        torch.Size([2, 4, 16])
+        >>> torch.allclose(out[1], v[0])  # the only entry of row 1 has all the weight
+        True
     """
     structure = structure_of(pattern)
     rows, cols = structure.shape
@@ -59,6 +70,13 @@ def gat_attention(
     """Attend with the scores leaky_relu(score_row[row] + score_col[col]).
 
     score_row is [N, H], score_col is [M, H] and v is [M, H, F]; the result is [N, H, F].
+
+    Example:
+        >>> import torch
+        >>> from sparsegnn import Pattern, ops
+        >>> pattern = Pattern(torch.tensor([0, 0, 1]), torch.tensor([1, 2, 0]), (2, 3))
+        >>> ops.gat_attention(pattern, torch.randn(2, 4), torch.randn(3, 4), torch.randn(3, 4, 8)).shape
+        torch.Size([2, 4, 8])
     """
     structure = structure_of(pattern)
     score = gat_score(structure, score_row, score_col, v, negative_slope)
@@ -78,6 +96,13 @@ def gatv2_attention(
     """Attend to x_col with the scores att . leaky_relu(x_row[row] + x_col[col]).
 
     x_row is [N, H, F], x_col is [M, H, F] and att is [H, F]; the result is [N, H, F].
+
+    Example:
+        >>> import torch
+        >>> from sparsegnn import Pattern, ops
+        >>> pattern = Pattern(torch.tensor([0, 0, 1]), torch.tensor([1, 2, 0]), (2, 3))
+        >>> ops.gatv2_attention(pattern, torch.randn(2, 4, 8), torch.randn(3, 4, 8), torch.randn(4, 8)).shape
+        torch.Size([2, 4, 8])
     """
     structure = structure_of(pattern)
     score = gatv2_score(structure, x_row, x_col, att, negative_slope)

@@ -21,6 +21,16 @@ def spmm(pattern: Pattern, values: Tensor | None, x: Tensor, reduce: str = "sum"
 
     Returns:
         [N, F] or [N, H, F], in the dtype of x.
+
+    Example:
+        >>> import torch
+        >>> from sparsegnn import Pattern, ops
+        >>> pattern = Pattern(torch.tensor([0, 0, 1]), torch.tensor([1, 2, 0]), (2, 3))
+        >>> x = torch.tensor([[1.0], [10.0], [100.0]])
+        >>> ops.spmm(pattern, torch.tensor([1.0, 2.0, 3.0]), x).tolist()
+        [[210.0], [3.0]]
+        >>> ops.spmm(pattern, None, x, reduce="mean").tolist()
+        [[55.0], [1.0]]
     """
     structure = structure_of(pattern)
     cols, nnz = structure.shape[1], structure.nnz
@@ -59,6 +69,13 @@ def sddmm(pattern: Pattern, a: Tensor, b: Tensor) -> Tensor:
 
     Returns:
         [E] or [E, H].
+
+    Example:
+        >>> import torch
+        >>> from sparsegnn import Pattern, ops
+        >>> pattern = Pattern(torch.tensor([0, 0, 1]), torch.tensor([1, 2, 0]), (2, 3))
+        >>> ops.sddmm(pattern, torch.tensor([[1.0], [2.0]]), torch.tensor([[1.0], [10.0], [100.0]])).tolist()
+        [10.0, 100.0, 2.0]
     """
     structure = structure_of(pattern)
     rows, cols = structure.shape

@@ -17,7 +17,15 @@ _LEAST_FOR_SDDMM = 1 << 16  # numbers
 
 
 def edge_softmax(pattern: Pattern, scores: Tensor) -> Tensor:
-    """The softmax of `scores`, [E] or [E, H], within each row. A row whose scores are all -inf gives zeros."""
+    """The softmax of `scores`, [E] or [E, H], within each row. A row whose scores are all -inf gives zeros.
+
+    Example:
+        >>> import torch
+        >>> from sparsegnn import Pattern, ops
+        >>> pattern = Pattern(torch.tensor([0, 0, 1]), torch.tensor([1, 2, 0]), (2, 3))
+        >>> ops.edge_softmax(pattern, torch.tensor([3.0, 3.0, 7.0]))
+        tensor([0.5000, 0.5000, 1.0000])
+    """
     structure = structure_of(pattern)
     check(structure, "scores", scores, (structure.nnz,), (structure.nnz, "H"))
     wide = cast(scores, sum_dtype(scores.dtype))
@@ -32,7 +40,15 @@ def edge_softmax(pattern: Pattern, scores: Tensor) -> Tensor:
 def gatv2_scores(
     pattern: Pattern, x_row: Tensor, x_col: Tensor, att: Tensor, *, negative_slope: float = 0.2
 ) -> Tensor:
-    """out[e] = att . leaky_relu(x_row[row[e]] + x_col[col[e]]), the scores of `gatv2_attention`: [E, H]."""
+    """out[e] = att . leaky_relu(x_row[row[e]] + x_col[col[e]]), the scores of `gatv2_attention`: [E, H].
+
+    Example:
+        >>> import torch
+        >>> from sparsegnn import Pattern, ops
+        >>> pattern = Pattern(torch.tensor([0, 0, 1]), torch.tensor([1, 2, 0]), (2, 3))
+        >>> ops.gatv2_scores(pattern, torch.randn(2, 4, 8), torch.randn(3, 4, 8), torch.randn(4, 8)).shape
+        torch.Size([3, 4])
+    """
     structure = structure_of(pattern)
     score = gatv2_score(structure, x_row, x_col, att, negative_slope)
     return cast(scores_of(structure, score), score.a.dtype)

@@ -79,13 +79,15 @@ def cached(
     """
     row, col = unwrapped(row), unwrapped(col)
     row_at, col_at = row.data_ptr(), col.data_ptr()
-    flip = row_at < col_at  # both directions of a graph share one slot
-    if flip:
-        first, second, key = col, row, (col_at, row_at, row.shape[0], shape[1], shape[0])
-    else:
-        first, second, key = row, col, (row_at, col_at, row.shape[0], shape[0], shape[1])
+    flip = owner is None and row_at < col_at  # both directions of a graph share one slot
+    first, second = (col, row) if flip else (row, col)
+    key: tuple[int, ...]
     if owner is not None:  # whose tensors may lie anywhere
-        flip, first, second, key = False, row, col, (row.shape[0], *shape)
+        key = (row.shape[0], *shape)
+    elif flip:
+        key = (col_at, row_at, row.shape[0], shape[1], shape[0])
+    else:
+        key = (row_at, col_at, row.shape[0], shape[0], shape[1])
     memory = first.untyped_storage() if owner is None else owner
     slots = _seen.get(memory)
     slot = None if slots is None else slots.get(key)

@@ -27,6 +27,14 @@ class Pattern:
 
     A pattern is validated and immutable, and keeps the order and the duplicates that it was given. It holds
     its own copy of the indices, so an operator or a layer needs no check and no synchronisation.
+
+    Example:
+        >>> import torch
+        >>> pattern = Pattern(torch.tensor([0, 0, 1]), torch.tensor([1, 2, 0]), (2, 3))
+        >>> pattern.T
+        Pattern(shape=(3, 2), nnz=3, device='cpu')
+        >>> Pattern.from_edge_index(torch.tensor([[0, 1], [2, 2]]), num_nodes=3).row  # the targets
+        tensor([2, 2])
     """
 
     structure: AnyStructure  # internal

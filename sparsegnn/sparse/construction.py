@@ -20,6 +20,13 @@ def spmatrix(indices: Tensor, val: Tensor | None = None, shape: Shape | None = N
     """The matrix with `val[e]` at (`indices[0, e]`, `indices[1, e]`).
 
     `val` is [E] or [E, D], and defaults to ones. `shape` defaults to the smallest that fits.
+
+    Example:
+        >>> import torch
+        >>> import sparsegnn.sparse as sp
+        >>> A = sp.spmatrix(torch.tensor([[0, 0, 1], [1, 2, 0]]), torch.tensor([1.0, 2.0, 3.0]))
+        >>> A.to_dense().tolist()
+        [[0.0, 1.0, 2.0], [3.0, 0.0, 0.0]]
     """
     indices = index_pairs("indices", indices)
     return _from_origin(Origin("coo", (indices[0], indices[1], indices)), val, shape)

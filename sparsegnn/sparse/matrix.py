@@ -32,6 +32,15 @@ class SparseMatrix:
 
     Entries keep their order and may repeat; repeated entries add up. `val` is the caller's own tensor, [E] or
     [E, D], and the only part that autograd sees.
+
+    Example:
+        >>> import torch
+        >>> import sparsegnn.sparse as sp
+        >>> A = sp.spmatrix(torch.tensor([[0, 0, 1], [1, 2, 0]]), torch.tensor([1.0, 2.0, 3.0]))
+        >>> (A @ torch.tensor([1.0, 10.0, 100.0])).tolist()
+        [210.0, 3.0]
+        >>> (2 * A).sum(0).tolist()  # of each column
+        [6.0, 2.0, 4.0]
     """
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to `__rmul__`

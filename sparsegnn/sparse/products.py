@@ -51,6 +51,13 @@ def sddmm(A: SparseMatrix, X1: Tensor, X2: Tensor) -> SparseMatrix:
 
     For an N x M matrix, X1 and X2 are [N, F] and [F, M]; or [N] and [M], for their outer product; or
     [N, F, H] and [F, M, H], for values of shape [E, H].
+
+    Example:
+        >>> import torch
+        >>> import sparsegnn.sparse as sp
+        >>> A = sp.spmatrix(torch.tensor([[0, 0, 1], [1, 2, 0]]), torch.tensor([1.0, 2.0, 3.0]))
+        >>> sp.sddmm(A, torch.tensor([1.0, 2.0]), torch.tensor([1.0, 10.0, 100.0])).val.tolist()
+        [10.0, 200.0, 6.0]
     """
     require_matrix(A)
     dots = heads_last.sddmm(A.pattern, X1, X2)

@@ -1,0 +1,57 @@
+"""Only `compat` uses torch's private API."""
+
+import ast
+from pathlib import Path
+
+import pytest
+import torch
+
+import sparsegnn
+
+PACKAGE = Path(sparsegnn.__file__).parent
+OWNERS = (torch, torch.Tensor, torch.nn.Module(), torch.nn.modules.module, torch.autograd.forward_ad)
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+TORCH_NAMES = {name for owner in OWNERS for name in dir(owner) if is_private(name)}
+
+
+def private_uses(source):
+    """Private paths below `torch`, and attributes that are private to a tensor or a module."""
+    for node in ast.walk(ast.parse(source)):
+        paths = []
+        if isinstance(node, ast.Import):
+            paths = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            paths = [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Attribute):
+            paths = [ast.unparse(node)]
+            if node.attr in TORCH_NAMES:
+                yield node.attr
+        for path in paths:
+            root, *rest = path.split(".")
+            if root == "torch" and any(map(is_private, rest)):
+                yield path
+
+
+def test_no_other_package_uses_it():
+    sources = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE / "compat"]
+    assert len(sources) > 100
+    assert [(path.name, use) for path in sources for use in private_uses(path.read_text())] == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "torch._C.f()",
+        "from torch.utils import _pytree",
+        "import torch._dynamo",
+        "x._version",
+        "m._forward_hooks",
+    ],
+)
+def test_a_use_is_found(source):
+    assert list(private_uses(source))

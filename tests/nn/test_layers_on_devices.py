@@ -1,0 +1,81 @@
+"""Layers off the CPU: on this machine's accelerator, or else on a simulated one."""
+
+import copy
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from device_checks import assert_as_on_the_cpu, never_waiting, simulated_run, with_gradients
+from device_checks import no_float64 as no_float64
+from layer_cases import OPTIONS, WIDTH, build, call, extras, messy_graph, takes
+
+from sparsegnn import Pattern, nn
+
+pytestmark = pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+test_on_a_simulated_device = simulated_run(__file__)
+NODES = 11
+
+
+@pytest.mark.parametrize(("name", "options"), OPTIONS)
+def test_layers(accelerator, name, options):
+    layer, x, edge_index = (
+        build(nn, name, **options).float(),
+        torch.randn(NODES, WIDTH),
+        messy_graph(edges=70),
+    )
+    edge_index = edge_index.unique(dim=1)  # repeated edges would tie in a maximum
+    arguments = {key: x.detach().float() for key, x in extras(layer, edge_index).items()}
+    # Weights that are positive by construction need no check, which would wait.
+    adjacency = nn.TrainableAdjacency(edge_index, NODES, torch.rand(edge_index.shape[1]) + 0.5)
+    weighted = takes(name, "edge_weight") and not options
+
+    def compute(device):
+        own, learned = (copy.deepcopy(module).to(device) for module in (layer, adjacency))
+        if isinstance(options.get("fill_value"), torch.Tensor):  # which is not a buffer
+            own.fill_value = own.fill_value.to(device)
+        given = {key: x.to(device, copy=True).requires_grad_() for key, x in ({"x": x} | arguments).items()}
+        inputs = [*given.values(), *own.parameters(), learned.raw_weight]
+        pattern = Pattern.from_edge_index(edge_index.to(device), NODES)
+        with never_waiting(accelerator):
+            results = with_gradients(call(own, graph=pattern, **given), inputs)
+        return results + (with_gradients(call(own, graph=learned, **given), inputs) if weighted else ())
+
+    assert_as_on_the_cpu(accelerator, compute)
+
+
+def test_chebyshev_with_given_eigenvalues(accelerator):
+    layer, x, edge_index = nn.ChebConv(WIDTH, 3, 3), torch.randn(NODES, WIDTH), messy_graph(edges=70)
+
+    def compute(device):
+        own, features = copy.deepcopy(layer).to(device), x.to(device)
+        pattern = Pattern.from_edge_index(edge_index.to(device), NODES)
+        each, batch = torch.tensor([2.0, 3.0], device=device), torch.arange(NODES, device=device) % 2
+        with never_waiting(accelerator):
+            out = own(features, pattern, lambda_max=2.5) + own(features, pattern, None, batch, each)
+            return with_gradients(out, list(own.parameters()))
+
+    assert_as_on_the_cpu(accelerator, compute)
+
+
+def test_an_exported_layer_under_torch_func(accelerator):
+    layer, edge_index = nn.SimpleConv("mean"), messy_graph(device=accelerator.device)
+    x = torch.randn(NODES, WIDTH, device=accelerator.device)
+    exported = torch.export.export(layer, (x, edge_index)).module()
+
+    def gradient(forward):
+        return torch.func.grad(lambda x: forward(x, edge_index).square().sum())(x)
+
+    torch.testing.assert_close(gradient(exported), gradient(pyg.SimpleConv("mean")))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_pruned_layer_loads_another_pattern(accelerator, dtype):
+    weight, x = torch.randn(4, 5).relu().to(dtype), torch.randn(3, 5).to(dtype)
+    layer = nn.SparseLinear(torch.ones_like(weight)).to(accelerator.device)
+    earlier = layer(x.to(accelerator.device))
+    layer.load_state_dict(nn.SparseLinear(weight).state_dict())
+    out = layer(x.to(accelerator.device))
+    out.sum().backward()
+    torch.testing.assert_close(out.cpu(), x @ weight.T)
+    torch.testing.assert_close(layer.values.grad.cpu(), x.sum(0)[weight.nonzero()[:, 1]])
+    assert earlier.grad_fn is not None

@@ -1,0 +1,38 @@
+"""Training off the CPU: on this machine's accelerator, or else on a simulated one."""
+
+import pytest
+import torch
+from device_checks import no_float64 as no_float64
+from device_checks import simulated_run
+from training_graphs import communities
+
+import sparsegnn
+from sparsegnn.train import RECIPES, fit, plots, predict
+
+pytestmark = pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+test_on_a_simulated_device = simulated_run(__file__)
+
+TRAINING = [
+    *(({"model": name, "layers": 2}, {}) for name in RECIPES),
+    ({}, {"weighted": True, "classes": 2}),
+    ({}, {"features": 0}),
+    ({"learn_edges": True}, {}),
+    ({"batch_size": 20}, {"weighted": True}),
+    ({"batch_size": 20, "learn_edges": True}, {}),
+]
+
+
+@pytest.mark.parametrize(("options", "graph"), TRAINING, ids=str)
+def test_training(accelerator, tmp_path, monkeypatch, options, graph):
+    monkeypatch.setattr(plots, "save", lambda *_: None)
+    data, options = (
+        communities(45, **graph),
+        options | {"epochs": 2, "hidden": 8, "device": accelerator.device},
+    )
+    result = fit(data, out=tmp_path, **options)
+    assert result.backend == accelerator.name and (accelerator.calls or options.get("model") == "mlp")
+    with sparsegnn.use_backend("cpu"):
+        confidence = predict(tmp_path, data).confidence
+    assert list(confidence) == pytest.approx(result.logits.softmax(1).amax(1).tolist(), abs=1e-3)
+    if accelerator.name == "triton":
+        assert torch.equal(fit(data, **options).logits, result.logits)
