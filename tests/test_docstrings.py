@@ -31,7 +31,7 @@ def undocumented(module):
         if item.__module__ != module.__name__:
             continue
         # Named tuples and dataclasses make up a docstring from their signature.
-        if not item.__doc__ or item.__doc__.startswith(f"{name}("):
+        if not item.__doc__ or (inspect.isclass(item) and item.__doc__.startswith(f"{name}(")):
             yield name
         for member_name, member in vars(item).items() if inspect.isclass(item) else ():
             is_code = inspect.isfunction(member) or isinstance(

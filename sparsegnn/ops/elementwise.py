@@ -45,7 +45,7 @@ def multiply(
 def divide(first: Pattern, first_values: Tensor, second: Pattern, second_values: Tensor) -> Tensor:
     """The quotients in the order of `first`. `second` is coalesced, and must have entries at the same positions."""
     places, found = locate(structure_of(first), structure_of(second))
-    used = found.new_zeros(second.nnz + 1).index_fill(0, places, True)[:-1]
+    used = found.new_zeros(second.nnz + 1).index_fill(0, places, 1)[:-1]  # `jit.trace` refuses True
     places = checked_passthrough(
         found.all() & used.all(), places, "to divide, both must have entries at the same positions"
     )

@@ -55,13 +55,11 @@ _GATED_SPMM = Operator(
     "gated_spmm",
     f"Tensor? values, Tensor? x, {_GATE}) -> Tensor",
     fake=lambda structure, values, x, gate_values, own, *_: like_rows(structure, own),
-    keep=lambda needs, out, *args: args,
     backward=_gated_spmm_backward,
 )
 _GATED_SDDMM = Operator(
     "gated_sddmm",
     f"Tensor a, Tensor b, {_GATE}) -> Tensor",
     fake=lambda structure, a, *_: like_entries(structure, a),
-    keep=lambda needs, out, *args: args,
     backward=_gated_sddmm_backward,
 )

@@ -82,8 +82,8 @@ class Operator:
 
     `fake(structure, *arguments)` returns empty results. `keep(needs, result, *arguments)` returns what
     `backward(structure, needs, grad, *kept)` uses to return one gradient per argument; `needs` flags the
-    arguments that want one. Only the first result has a gradient. `backward` calls operators in turn, which
-    gives higher derivatives.
+    arguments that want one, and by default all arguments are kept. Only the first result has a gradient.
+    `backward` calls operators in turn, which gives higher derivatives.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class Operator:
         name: str,
         schema: str,
         fake: Callable[..., Any],
-        keep: Callable[..., tuple[Any, ...]] | None = None,
+        keep: Callable[..., tuple[Any, ...]] = lambda needs, result, *args: args,
         backward: Callable[..., tuple[Any, ...]] | None = None,
     ) -> None:
         self.name = name
@@ -136,17 +136,13 @@ class Operator:
         finally:
             chosen.name = previous
 
-    def _keep(self, ctx: Any, needs: Needs, result: Any, args: Sequence[Any]) -> tuple[Any, ...]:
-        assert self.keep is not None
-        if isinstance(result, tuple):
-            ctx.mark_non_differentiable(*result[1:])
-        return self.keep(needs, result, *args)
-
     def _eager_forward(self, ctx: Any, structure: Structure, *args: Any) -> Any:
         result = getattr(backend_named(chosen.name, structure.row.device), self.name)(structure, *args)
         ctx.call = structure, chosen.name
         ctx.set_materialize_grads(False)
-        _save(ctx, self._keep(ctx, ctx.needs_input_grad[1:], result, args))
+        if isinstance(result, tuple):
+            ctx.mark_non_differentiable(*result[1:])
+        _save(ctx, self.keep(ctx.needs_input_grad[1:], result, *args))
         return result
 
     def _eager_backward(self, ctx: Any, grad: Maybe, *_: None) -> tuple[Any, ...]:
@@ -176,7 +172,9 @@ class Operator:
         row, col, *ctx.handle = inputs[:_HANDLE_SIZE]
         args = inputs[_HANDLE_SIZE:]
         needs = [isinstance(arg, Tensor) and arg.requires_grad for arg in args]
-        _save(ctx, (row, col, *self._keep(ctx, needs, output, args)))
+        if isinstance(output, tuple):
+            ctx.mark_non_differentiable(*output[1:])
+        _save(ctx, (row, col, *self.keep(needs, output, *args)))
 
     def _library_backward(self, ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
         row, col, *kept = _saved(ctx)

@@ -163,7 +163,6 @@ GATV2_SCORES = Operator(
     "gatv2_scores",
     "Tensor a, Tensor b, Tensor att, float slope) -> Tensor",
     fake=lambda structure, a, *_: like_entries(structure, a),
-    keep=lambda needs, out, *args: args,
     backward=_gatv2_backward,
 )
 _GATV2_SCORES_BACKWARD = Operator(

@@ -21,7 +21,16 @@ TORCH_NAMES = {name for owner in OWNERS for name in dir(owner) if is_private(nam
 
 def private_uses(source):
     """Private paths below `torch`, and attributes that are private to a tensor or a module."""
-    for node in ast.walk(ast.parse(source)):
+    nodes = list(ast.walk(ast.parse(source)))
+    own = {
+        ast.unparse(node)
+        for node in nodes
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    }
+    own = {
+        path for path in own if path.startswith("self.")
+    }  # a class's own attribute may have a name of torch's
+    for node in nodes:
         paths = []
         if isinstance(node, ast.Import):
             paths = [alias.name for alias in node.names]
@@ -29,7 +38,7 @@ def private_uses(source):
             paths = [f"{node.module}.{alias.name}" for alias in node.names]
         elif isinstance(node, ast.Attribute):
             paths = [ast.unparse(node)]
-            if node.attr in TORCH_NAMES:
+            if node.attr in TORCH_NAMES and paths[0] not in own:
                 yield node.attr
         for path in paths:
             root, *rest = path.split(".")

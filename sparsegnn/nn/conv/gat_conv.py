@@ -18,6 +18,7 @@ from sparsegnn.ops.scores import gat_score, head_dots
 class GATConv(AdditiveAttentionLayer, torch_geometric.nn.GATConv):
     """x'_i = sum_j softmax_j(leaky_relu(a_dst . W x_i + a_src . W x_j + a_edge . W_e e_ij)) W x_j + b.
 
+    >>> import torch
     >>> layer = GATConv(16, 8, heads=4)
     >>> layer(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
     torch.Size([3, 32])

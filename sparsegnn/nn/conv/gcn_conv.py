@@ -17,6 +17,7 @@ from sparsegnn.nn.normalized import NormalizedLayer
 class GCNConv(NormalizedLayer, torch_geometric.nn.GCNConv):
     """X' = D^-1/2 (A + I) D^-1/2 X W + b. With `improved`, A + 2I.
 
+    >>> import torch
     >>> layer = GCNConv(16, 4)
     >>> layer(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
     torch.Size([3, 4])

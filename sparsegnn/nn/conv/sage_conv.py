@@ -16,6 +16,7 @@ from sparsegnn.nn.linear import (
 class SAGEConv(Layer, torch_geometric.nn.SAGEConv):
     """x'_i = W_l mean_j(x_j) + W_r x_i + b.
 
+    >>> import torch
     >>> layer = SAGEConv((16, 8), 4)  # from 3 sources to 2 targets
     >>> layer((torch.randn(3, 16), torch.randn(2, 8)), torch.tensor([[0, 2], [1, 1]])).shape
     torch.Size([2, 4])
