@@ -56,7 +56,7 @@ def test_linear_kernel(rows, inner, width, addend):
     inputs = [torch.randn(shape) for shape in [(rows, inner), (width, inner), *extra]]
     assert_matches(dense.linear, lambda x, weight, addend=0: x @ weight.T + addend, inputs)
     name = dense.linear(inputs[0].requires_grad_(), *inputs[1:]).grad_fn.__class__.__name__
-    assert (name == "_LinearBackward") == (REGISTER_BYTES >= 32)
+    assert (name == "sparsegnn_linearBackward") == (REGISTER_BYTES >= 32)
 
 
 def test_linear_kernel_second_derivative():
