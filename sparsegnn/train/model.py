@@ -47,6 +47,11 @@ class Block(Module):
         self.conv = conv
         self.after = after
 
+    @property
+    def takes_pairs(self) -> bool:
+        """Whether the layer takes (source, target) features, and so computes the targets' rows alone."""
+        return isinstance(self.conv, _TAKE_PAIRS)
+
     def forward(self, h: Features, initial: Tensor, hop: Hop) -> Tensor:
         """The output [targets, F_out] for h [N, F_in]. `initial` [N, F] is the encoder's output."""
         out = self.convolve(h if self.before is None else self.before(h), initial, hop)
@@ -56,7 +61,7 @@ class Block(Module):
 
     def convolve(self, h: Features, initial: Tensor, hop: Hop) -> Tensor:
         """The graph layer alone. One that is not bipartite gives a row for each of the N nodes."""
-        if hop.targets is not None and isinstance(self.conv, _TAKE_PAIRS):
+        if hop.targets is not None and self.takes_pairs:
             return self.conv((h, _leading(h, hop.targets)), hop.graph)
         return self.conv(h, hop.graph)
 

@@ -183,7 +183,7 @@ class SampledGraph:
         self, block: Block, batch: Data, weights: BatchWeights, edges: int, sources: int, targets: int
     ) -> Hop:
         source, target, values = weights.of_batch(batch, edges, sources)
-        shape = (targets if block.conv.bipartite else sources, sources)
+        shape = (targets if block.takes_pairs else sources, sources)
         pattern = Pattern(target.to(self.device), source.to(self.device), shape)
         return Hop(pattern if values is None else SparseMatrix(pattern, values.to(self.device)), targets)
 
