@@ -28,7 +28,7 @@ def compile_only(kernel, *args, warmup, **options):
 
 triton.JITFunction.run = compile_only
 
-probe._store_zero[(1,)](torch.ones(1))
+probe.launch_trial(torch.device("cpu"))
 with sparsegnn.use_backend("reference"):
     entries = random_pattern(4, 4, 99).structure
     x, values, scale = torch.ones(4, 8, 8), torch.ones(99, 8), torch.ones(4)

@@ -41,7 +41,12 @@ def _store_zero(out):
     tl.store(out, 0.0)
 
 
+def launch_trial(device: torch.device) -> None:
+    """Launch the trial kernel. Triton 3.9 warns unless `enable_fp_fusion` is given."""
+    _store_zero[(1,)](torch.empty(1, dtype=torch.float32, device=device), enable_fp_fusion=True)
+
+
 def _trial(device: torch.device) -> None:
     # Outside `torch.func`, whose tensors have no address.
     with torch.cuda.device(device), without_functorch():
-        _store_zero[(1,)](torch.empty(1, dtype=torch.float32, device=device))
+        launch_trial(device)
