@@ -48,7 +48,9 @@ def as_form(form, edges, values, sources, targets):
 
         values = values if form == "SparseTensor" else None
         return SparseTensor(row=edges[1], col=edges[0], value=values, sparse_sizes=(targets, sources))
-    coo = torch.sparse_coo_tensor(edges.flip(0), values, (targets, sources, *values.shape[1:]))
+    # Flipped edges may not fit the shape, and torch writes out of bounds when it compresses such a tensor.
+    shape = (targets, sources, *values.shape[1:])
+    coo = torch.sparse_coo_tensor(edges.flip(0), values, shape, check_invariants=True)
     if form == "uncoalesced COO":
         return coo
     return coo.coalesce() if form == "COO" else coo.to_sparse(layout=getattr(torch, f"sparse_{form.lower()}"))
