@@ -17,7 +17,16 @@ if SIMULATED:
     import simulated_device  # noqa: F401
 ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
 
-KERNELS = ["spmm", "sddmm", "spmm_backward", "extremum", "edge_softmax", "attention", "attention_backward"]
+KERNELS = [
+    "spmm",
+    "sddmm",
+    "spmm_backward",
+    "extremum",
+    "edge_softmax",
+    "attention",
+    "attention_backward",
+    "evaluate",
+]
 
 
 class Target(NamedTuple):

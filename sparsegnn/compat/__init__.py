@@ -4,6 +4,7 @@ import torch
 
 from sparsegnn.compat.dynamo import operator_hook, without_dynamo
 from sparsegnn.compat.modes import (
+    autocast_dtype,
     capturing,
     current_backward_pass,
     inside_compiled_call,
@@ -13,6 +14,7 @@ from sparsegnn.compat.modes import (
     smaller,
     tracing,
     under_functorch,
+    without_autocast,
     without_functorch,
 )
 from sparsegnn.compat.modules import ObservingModule, has_global_hooks, has_own_hooks, submodule
@@ -20,6 +22,7 @@ from sparsegnn.compat.tensors import (
     is_batched,
     is_batched_gradient,
     is_zero_tensor,
+    stored_count,
     stored_indices,
     stored_values,
     unwrapped,
@@ -32,6 +35,7 @@ TORCH_EXTENSION = torch._C.__file__  # the shared library that links torch's Ope
 __all__ = [
     "TORCH_EXTENSION",
     "ObservingModule",
+    "autocast_dtype",
     "capturing",
     "current_backward_pass",
     "has_global_hooks",
@@ -46,6 +50,7 @@ __all__ = [
     "register_tree",
     "saves_operands",
     "smaller",
+    "stored_count",
     "stored_indices",
     "stored_values",
     "submodule",
@@ -53,6 +58,7 @@ __all__ = [
     "under_functorch",
     "unwrapped",
     "version_of",
+    "without_autocast",
     "without_dynamo",
     "without_functorch",
 ]

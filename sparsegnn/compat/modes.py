@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -69,6 +69,17 @@ def current_backward_pass() -> int:
 def without_functorch() -> AbstractContextManager[None]:
     """A block in which `torch.func` transforms do not see torch's calls."""
     return torch._C._DisableFuncTorch()
+
+
+def autocast_dtype(device: str) -> torch.dtype | None:
+    """What autocast casts to on this type of device, if it is on."""
+    is_on = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
+
+
+def without_autocast(device: str) -> AbstractContextManager[object]:
+    """A block in which autocast is off on this type of device."""
+    return nullcontext() if autocast_dtype(device) is None else torch.autocast(device, enabled=False)
 
 
 def outside_transient_modes(build: Callable[[], Result]) -> Result:

@@ -12,6 +12,11 @@ def version_of(x: Tensor) -> int:
     return x._version
 
 
+def stored_count(x: Tensor) -> int:
+    """The number of entries of a sparse tensor in any layout."""
+    return x._nnz()
+
+
 def stored_indices(x: Tensor) -> Tensor:
     """The indices [2, E] of a COO tensor, coalesced or not."""
     return x._indices()

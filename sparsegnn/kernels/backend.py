@@ -18,8 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsegnn.formula import Program
 from sparsegnn.kernels import dropout, sampling
 from sparsegnn.kernels.entries import Csr, Entries
+from sparsegnn.kernels.interpreter import evaluate_in_blocks
 from sparsegnn.kernels.sampling import InEdges, Sample, Scratch
 from sparsegnn.kernels.storage import explains_wrappers
 
@@ -150,6 +152,31 @@ class Backend(ABC):
         return (
             self.sddmm(entries, grad, x, row_scale, col_scale),
             self.spmm(entries.T, values, grad, col_scale, row_scale),
+        )
+
+    # Formulas
+
+    def generates(self, program: Program) -> bool:
+        """Whether `evaluate` runs this program, and so all its derivatives, in generated kernels."""
+        return False
+
+    def evaluate(
+        self,
+        entries: Entries,
+        lookups: Sequence[Entries],
+        program: Program,
+        dtype: torch.dtype,
+        scalars: Sequence[float],
+        *operands: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        """The outputs of `program`, computed and returned in `dtype`, which is float32 or float64.
+
+        The rows of `lookups[k]` are the indices of side k + 2, and its columns are those of `entries`. An input
+        is [the side's size, ...], [E, ...] or, if shared, [...], in any floating dtype. A seed is an int64 scalar.
+        Operands that the program does not read may be None.
+        """
+        return evaluate_in_blocks(
+            (entries, entries.T, *lookups), program, dtype, scalars, operands, whole=False
         )
 
     # Maxima and minima. Features are float32 or float64 here, so that backward can find the winners again.

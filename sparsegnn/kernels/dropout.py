@@ -31,9 +31,14 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
+def keep_mask(seed: Tensor, p: float, entries: Tensor, heads: int) -> Tensor:
+    """Whether each head of the `entries` [E] is kept: [E, heads]."""
+    keys = _mix(entries ^ (seed & _WORD)) + (seed >> 32)
+    steps = torch.arange(heads, device=seed.device) * HEAD_STEP
+    return _mix((keys[:, None] + steps) & _WORD) >> 8 >= threshold(p)
+
+
 def factors(seed: Tensor, p: float, like: Tensor) -> Tensor:
     """0 for a dropped weight and 1 / (1 - p) for a kept one, in the shape [E, H] and the dtype of `like`."""
-    entries, heads = (torch.arange(size, device=like.device) for size in like.shape)
-    keys = _mix(entries ^ (seed & _WORD)) + (seed >> 32)
-    draws = _mix((keys[:, None] + heads * HEAD_STEP) & _WORD) >> 8
-    return (draws >= threshold(p)).to(like.dtype) * rescale(p)
+    entries = torch.arange(like.shape[0], device=like.device)
+    return keep_mask(seed, p, entries, like.shape[1]).to(like.dtype) * rescale(p)

@@ -1,13 +1,15 @@
 """The primitives in plain torch, for any device. They write to no tensor, so torch can differentiate them."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from sparsegnn.formula import Program
 from sparsegnn.kernels.backend import Backend, sum_dtype
 from sparsegnn.kernels.entries import Entries
+from sparsegnn.kernels.interpreter import evaluate_in_blocks
 from sparsegnn.kernels.storage import explains_wrappers
 
 Terms = Callable[[slice], Tensor]  # from a run of entries to one row of numbers for each
@@ -71,6 +73,18 @@ class Reference(Backend):
         return torch.cat(
             [terms(run).sum(-1, dtype=sum_dtype(like.dtype)) for run in self._runs(entries, like)]
         )
+
+    def evaluate(
+        self,
+        entries: Entries,
+        lookups: Sequence[Entries],
+        program: Program,
+        dtype: torch.dtype,
+        scalars: Sequence[float],
+        *operands: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        sides = (entries, entries.T, *lookups)
+        return evaluate_in_blocks(sides, program, dtype, scalars, operands, whole=self.chunk is None)
 
     def _counts(self, entries: Entries) -> Tensor:
         row = entries.row.long()

@@ -1,4 +1,8 @@
-"""Compile the Triton kernels for a GPU that need not be there, and print their names: compile_triton.py 90"""
+"""Compile the Triton kernels for a GPU that need not be there, and print their names.
+
+compile_triton.py 90              the hand-written kernels
+compile_triton.py 90 generated    those of typical formulas and their gradients
+"""
 
 import sys
 from types import SimpleNamespace
@@ -6,10 +10,13 @@ from types import SimpleNamespace
 import torch
 import triton
 from oracles import random_pattern
+from random_programs import random_sides, results_and_gradients
 from triton.backends.compiler import GPUTarget
 
 import sparsegnn
+from sparsegnn.kernels import sum_dtype
 from sparsegnn.kernels.cuda import BACKEND, probe
+from sparsegnn.kernels.interpreter import result_shape
 
 target = GPUTarget("cuda", int(sys.argv[1]), 32)
 triton.runtime.driver.set_active(
@@ -18,18 +25,21 @@ triton.runtime.driver.set_active(
     )
 )
 run = triton.JITFunction.run
+assembly = []
 
 
 def compile_only(kernel, *args, warmup, **options):
     compiled = run(kernel, *args, warmup=True, **options)
     assert compiled.asm["cubin"] and "tt.atomic" not in compiled.asm["ttir"]
+    assembly.append(compiled.asm["ptx"])
     print(compiled.name)
 
 
 triton.JITFunction.run = compile_only
 
-probe.launch_trial(torch.device("cpu"))
-with sparsegnn.use_backend("reference"):
+
+def hand_written():
+    probe.launch_trial(torch.device("cpu"))
     entries = random_pattern(4, 4, 99).structure
     x, values, scale = torch.ones(4, 8, 8), torch.ones(99, 8), torch.ones(4)
     BACKEND.spmm(entries, values, x, scale, scale, x[0])
@@ -47,3 +57,23 @@ with sparsegnn.use_backend("reference"):
     ]:
         out, stats = BACKEND.attention(entries, *given, torch.tensor(1), 0.5)
         BACKEND.attention_backward(entries, *given, torch.tensor(1), 0.5, out, stats, out, True)
+
+
+def generated():
+    from test_generated_triton import TYPICAL, case_of
+
+    sides = random_sides(4, 4, 99, "cpu")
+    dtypes = {"narrow_map": torch.bfloat16, "gate": torch.float64}
+    for name, formula in TYPICAL.items():
+        dtype = dtypes.get(name, torch.float32)
+        case = case_of(formula, sides, dtype)
+        assert BACKEND.generates(case.program)
+        grads = [torch.ones(result_shape(output, sides), dtype=dtype) for output in case.program.outputs]
+        assembly.clear()
+        results_and_gradients(case, BACKEND, sum_dtype(dtype), grads)
+        if case.program.outputs[0].kind == "max":  # all its kernels must round alike
+            assert not any("fma." in ptx for ptx in assembly)
+
+
+with sparsegnn.use_backend("reference"):
+    generated() if sys.argv[2:] == ["generated"] else hand_written()

@@ -1,14 +1,16 @@
 """The kernel interface on the CPU: allocate results, pick tiles, launch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numba
 import torch
 from torch import Tensor
 
+from sparsegnn.formula import Program
 from sparsegnn.kernels import dropout as dropout_hash
 from sparsegnn.kernels.backend import sum_dtype
+from sparsegnn.kernels.cpu import generated, programs
 from sparsegnn.kernels.cpu.handwritten import (
     attention,
     dropout,
@@ -39,6 +41,10 @@ _WIDEST_FUSED_HEAD = 512  # a fused kernel unrolls a whole head, so its compile 
 def _heads_and_width(x: Tensor) -> tuple[int, int]:
     shape = x.shape
     return (1, shape[1]) if len(shape) == 2 else (shape[1], shape[2])
+
+
+def _row_shape(x: Tensor) -> tuple[int, ...]:
+    return tuple(x.shape[1:])
 
 
 def _written_dtype(x: Tensor) -> torch.dtype:
@@ -155,21 +161,31 @@ class Cpu(HostBackend):
         _product(entries.T, grad, col_scale, row_scale, out=d_x, values=values, dots=d_values, sddmm_lhs=x)
         return d_values, _rounded(d_x, x)
 
-    def extremum(self, entries: Entries, values: Maybe, x: Tensor, largest: bool) -> Tensor:
-        def merge(hubs: Hubs, outputs: Mapping[str, Tensor], parts: Mapping[str, Tensor]) -> None:
-            out[hubs.rows] = hubs.reduce(parts["out"], "max" if largest else "min")
+    def generates(self, program: Program) -> bool:
+        return generated.is_worthwhile(program.origin)
 
-        out = like_rows(entries, x)
-        heads, width = _heads_and_width(x)
-        over_rows(
-            entries,
-            [(products.extremum(tile), span) for tile, span in tiles(heads, width, x.dtype)],
-            width=heads * width,
-            outputs={"out": out},
-            shared={"x": x, "values": values, "sign": 1 if largest else -1},
-            merge=merge,
-        )
-        return out
+    def evaluate(
+        self,
+        entries: Entries,
+        lookups: Sequence[Entries],
+        program: Program,
+        dtype: torch.dtype,
+        scalars: Sequence[float],
+        *operands: Maybe,
+    ) -> tuple[Tensor, ...]:
+        if not self.generates(program):
+            return super().evaluate(entries, lookups, program, dtype, scalars, *operands)
+        return generated.evaluate((entries, entries.T, *lookups), program, dtype, scalars, operands)
+
+    def _evaluate_one(
+        self, entries: Entries, program: Program, *operands: Maybe, scalar: float = 0
+    ) -> Tensor:
+        dtype = sum_dtype(next(x.dtype for x in reversed(operands) if x is not None))
+        return self.evaluate(entries, (), program, dtype, (scalar,), *operands)[0]
+
+    def extremum(self, entries: Entries, values: Maybe, x: Tensor, largest: bool) -> Tensor:
+        program = programs.extremum(_row_shape(x), values is not None, largest)
+        return self._evaluate_one(entries, program, values, x)
 
     def gated_spmm(
         self,
@@ -181,12 +197,9 @@ class Cpu(HostBackend):
         other: Tensor,
         flipped: bool,
     ) -> Tensor:
-        out = like_rows(entries, own)
-        _product(
-            entries, other if x is None else x, out=out, values=values, counting=x is None,
-            gate_values=gate_values, own=own, other=other, flipped=flipped,
-        )  # fmt: skip
-        return out
+        given = values is not None, x is not None, gate_values is not None
+        program = programs.gated_spmm(_row_shape(own), *given, flipped)
+        return self._evaluate_one(entries, program, values, x, gate_values, own, other)
 
     def gated_sddmm(
         self,
@@ -198,23 +211,14 @@ class Cpu(HostBackend):
         other: Tensor,
         flipped: bool,
     ) -> Tensor:
-        dots = like_entries(entries, a)
-        _product(
-            entries, b, dots=dots, sddmm_lhs=a, gate_values=gate_values, own=own, other=other, flipped=flipped
-        )
-        return dots
+        program = programs.gated_sddmm(_row_shape(a), gate_values is not None, flipped)
+        return self._evaluate_one(entries, program, a, b, gate_values, own, other)
 
     def gatv2_scores(self, entries: Entries, a: Tensor, b: Tensor, att: Tensor, slope: float) -> Tensor:
-        scores = like_entries(entries, a)
-        if not a.shape[-1]:
-            return scores.zero_()
-        _gatv2(entries, a, None, b=b, slope=slope, att=att, scores=scores)
-        return scores
+        return self._evaluate_one(entries, programs.gatv2_scores(_row_shape(a)), a, b, att, scalar=slope)
 
     def gatv2_slopes(self, entries: Entries, grad: Tensor, a: Tensor, b: Tensor, slope: float) -> Tensor:
-        out = like_rows(entries, a, grad.dtype)
-        _gatv2(entries, a, out, b=b, slope=slope, grad=grad)
-        return out
+        return self._evaluate_one(entries, programs.gatv2_slopes(_row_shape(a)), a, b, grad, scalar=slope)
 
     def edge_softmax(self, entries: Entries, scores: Tensor) -> Tensor:
         if plan(entries).hubs is not None:  # a hub's segments need each other's sums
@@ -339,11 +343,6 @@ def _product(
     addend: Maybe = None,
     dots: Maybe = None,
     sddmm_lhs: Maybe = None,
-    gate_values: Maybe = None,
-    own: Maybe = None,
-    other: Maybe = None,
-    flipped: bool = False,
-    counting: bool = False,
     is_ordered: bool = False,
 ) -> None:
     heads, width = _heads_and_width(x)
@@ -351,28 +350,20 @@ def _product(
         dots.zero_()
     over_rows(
         entries,
-        [(products.product(tile, counting, flipped), span) for tile, span in tiles(heads, width, x.dtype)],
+        [(products.product(tile), span) for tile, span in tiles(heads, width, x.dtype)],
         width=heads * width,
         outputs={"out": out},
-        per_row={"sddmm_lhs": sddmm_lhs, "row_scale": row_scale, "own": own},
+        per_row={"sddmm_lhs": sddmm_lhs, "row_scale": row_scale},
         shared={
             "x": x,
             "values": values,
             "col_scale": col_scale,
             "dots": dots,
-            "other": other,
-            "gate_values": gate_values,
             "addend_stride": heads * width if addend is not None and addend.dim() == x.dim() else 0,
         },
         once={"addend": addend},
         in_csr_order=is_ordered,
     )
-
-
-def _gatv2(entries: Entries, a: Tensor, out: Maybe, **shared: Any) -> None:
-    heads, width = _heads_and_width(a)
-    passes = [(products.gatv2(tile), span) for tile, span in tiles(heads, width, a.dtype)]
-    over_rows(entries, passes, width=heads * width, outputs={"out": out}, per_row={"a": a}, shared=shared)
 
 
 def _attention_shape(score: str, a: Tensor, features: Tensor, bias: Maybe) -> attention.Shape | None:

@@ -1,10 +1,13 @@
 """`Backend` in terms of the Triton kernels."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from sparsegnn.formula import Program
 from sparsegnn.kernels.backend import Backend, sum_dtype
-from sparsegnn.kernels.cuda import probe
+from sparsegnn.kernels.cuda import generated, probe
 from sparsegnn.kernels.cuda.attention import attend
 from sparsegnn.kernels.cuda.attention_backward import attend_backward
 from sparsegnn.kernels.cuda.blocks import INTERPRETED
@@ -69,6 +72,22 @@ class Triton(Backend):
         work = work_of(transposed)
         reduce_rows(work, d_x, values, grad, row_scale=col_scale, col_scale=row_scale, own=x, dots=d_values)
         return d_values, d_x
+
+    def generates(self, program: Program) -> bool:
+        return generated.fits(program.origin)
+
+    def evaluate(
+        self,
+        entries: Entries,
+        lookups: Sequence[Entries],
+        program: Program,
+        dtype: torch.dtype,
+        scalars: Sequence[float],
+        *operands: Maybe,
+    ) -> tuple[Tensor, ...]:
+        if not self.generates(program):
+            return super().evaluate(entries, lookups, program, dtype, scalars, *operands)
+        return generated.evaluate((entries, entries.T, *lookups), program, dtype, scalars, operands)
 
     def extremum(self, entries: Entries, values: Maybe, x: Tensor, largest: bool) -> Tensor:
         out = like_rows(entries, x)

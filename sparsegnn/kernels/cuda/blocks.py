@@ -113,6 +113,21 @@ def deliver(out, parts, row, slot, h, f, HEADS: tl.constexpr, WIDTH: tl.constexp
 
 
 @triton.jit
+def largest(block, live, AXIS: tl.constexpr):
+    """The maximum of the `live` numbers along an axis, or NaN if one is NaN, which `tl.max` would skip."""
+    block = tl.where(live, block, -float("inf"))
+    nans = tl.sum(tl.where(block != block, block, 0), AXIS, keep_dims=True)
+    return tl.max(block, AXIS, keep_dims=True) + nans
+
+
+@triton.jit
+def running_max(result, terms, live):
+    """The maximum of `result` and the `live` steps of `terms`. It passes NaN on."""
+    best = largest(terms, live, -1)
+    return tl.where((best > result) | (best != best), best, result)
+
+
+@triton.jit
 def leaky(z, block, slope):
     """`block` times the derivative of leaky_relu at z."""
     return tl.where(z > 0, block, block * slope)

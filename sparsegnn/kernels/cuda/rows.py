@@ -20,6 +20,7 @@ from sparsegnn.kernels.cuda.blocks import (
     leaky,
     per_head,
     read,
+    running_max,
     segment,
     write,
 )
@@ -68,9 +69,7 @@ def _reduce_rows(
             else:
                 terms *= gate(gate_values, entry, live, h, mine, theirs, MODE == "flipped", T).to(wide)
         if extreme:
-            nans = tl.sum(tl.where(terms != terms, terms, 0), STEP, keep_dims=True)  # tl.max skips them
-            best = tl.max(tl.where(live, sign * terms, -float("inf")), STEP, keep_dims=True) + nans
-            result = tl.where((best > result) | (best != best), best, result)
+            result = running_max(result, sign * terms, live)
         else:
             result += tl.sum(terms, STEP, keep_dims=True)
 

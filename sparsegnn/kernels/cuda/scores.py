@@ -101,11 +101,16 @@ def _mix(x):
 
 
 @triton.jit
+def is_kept(seed, threshold, entry, h):
+    """Whether dropout keeps each entry and head; see `kernels.dropout`."""
+    bits = tl.load(seed)
+    key = _mix(entry.to(tl.uint32) ^ bits.to(tl.uint32)) + (bits >> 32).to(tl.uint32)
+    return (_mix(key + h.to(tl.uint32) * _HEAD_STEP) >> 8).to(tl.int32) >= threshold
+
+
+@triton.jit
 def dropped(weights, seed, threshold, rescale, entry, h):
-    """`weights` after dropout; see `kernels.dropout`."""
+    """`weights` after dropout."""
     if seed is not None:
-        bits = tl.load(seed)
-        key = _mix(entry.to(tl.uint32) ^ bits.to(tl.uint32)) + (bits >> 32).to(tl.uint32)
-        draw = (_mix(key + h.to(tl.uint32) * _HEAD_STEP) >> 8).to(tl.int32)
-        weights *= tl.where(draw >= threshold, tl.full((), rescale, weights.dtype), 0)
+        weights *= tl.where(is_kept(seed, threshold, entry, h), tl.full((), rescale, weights.dtype), 0)
     return weights

@@ -1,6 +1,7 @@
 """Launch settings. They depend on shapes alone, never on timing, so every run adds in the same order."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,7 +14,10 @@ from sparsegnn.kernels.cuda.work import MAX_WALKERS
 from sparsegnn.kernels.storage import has_memory, in_memory
 
 WIDEST_HEAD = 1024  # that a program can hold whole
-_ROW_BLOCK = 256  # numbers of one row in a program, unless it must hold a wider head
+ROW_BLOCK = 256  # numbers of one row in a program, unless it must hold a wider head
+
+Options = Mapping[str, bool]  # of Triton's compiler
+FUSED: Options = {"enable_fp_fusion": True}  # Triton 3.9 warns that this will stop being its default
 
 # Warps, entries loaded at once by a walker, and 16-byte vectors of a row per thread.
 SETTINGS = {
@@ -52,9 +56,9 @@ def tile_for(kind: str, heads: int, width: int, itemsize: int, whole: bool = Fal
     warps, steps, vectors = SETTINGS[kind]
     width_block, key_block = triton.next_power_of_2(width), triton.next_power_of_2(keys)
     if not whole:
-        width_block = min(width_block, _ROW_BLOCK)
+        width_block = min(width_block, ROW_BLOCK)
     widest = max(width_block, key_block)
-    head_block = min(triton.next_power_of_2(heads), max(_ROW_BLOCK // widest, 1))
+    head_block = min(triton.next_power_of_2(heads), max(ROW_BLOCK // widest, 1))
     contiguous = heads if widest == 1 else max(width, keys)
     vector = min(contiguous & -contiguous, 16 // itemsize)  # as many numbers as one aligned load can take
     walkers = min(max(32 * warps * vector * vectors // (head_block * widest), 1), MAX_WALKERS)
@@ -63,7 +67,7 @@ def tile_for(kind: str, heads: int, width: int, itemsize: int, whole: bool = Fal
     return Tile(heads, width, keys, steps, walkers, head_block, width_block, key_block, across, count, warps)
 
 
-def launch(kernel: Any, tile: Tile, items: int, /, **arguments: Any) -> None:
+def launch(kernel: Any, tile: Tile, items: int, options: Options = FUSED, /, **arguments: Any) -> None:
     """Give each item a walker of `kernel`, on the current stream of the GPU that holds its first argument.
 
     `arguments` has all the kernel's parameters by name, but for the last, which is the tile.
@@ -77,10 +81,9 @@ def launch(kernel: Any, tile: Tile, items: int, /, **arguments: Any) -> None:
     first = values[0]
     if first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
-            return launch(kernel, tile, items, **arguments)
+            return launch(kernel, tile, items, options, **arguments)
     programs = -(-items // tile.walkers) * tile.count
-    # Triton 3.9 warns that fused multiply-adds will stop being its default.
-    kernel[(programs,)](*values, tile, num_warps=tile.warps, enable_fp_fusion=True)
+    kernel[(programs,)](*values, tile, num_warps=tile.warps, **options)
 
 
 @cache

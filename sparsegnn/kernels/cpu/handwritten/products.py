@@ -1,4 +1,4 @@
-"""Kernels that walk each row once per tile of features. See `templates.rows` for the first parameters."""
+"""SpMM and SDDMM, which walk each row once per tile of features. See `templates.rows` for the first parameters."""
 
 from collections.abc import Callable
 from typing import no_type_check
@@ -16,7 +16,6 @@ from sparsegnn.kernels.cpu.simd.vector import (
     no_unroll,
     prefetch,
     store,
-    where,
     zeros,
 )
 from sparsegnn.kernels.cpu.templates.rows import FEATURES_AHEAD, VALUES_AHEAD
@@ -26,8 +25,8 @@ from sparsegnn.kernels.cpu.templates.tiles import Tile
 # fmt: off
 @kernel_factory
 @no_type_check
-def product(shape: Tile, counting: bool, flipped: bool) -> Callable[..., None]:
-    """SpMM into `out`, SDDMM with `sddmm_lhs` into `dots`, or both on one gather of `x`; gated if `own` is given."""
+def product(shape: Tile) -> Callable[..., None]:
+    """SpMM into `out`, SDDMM with `sddmm_lhs` into `dots`, or both on one gather of `x`."""
     tile_heads, tile_width, is_whole_row = shape
     is_narrow = tile_heads * tile_width <= 16  # one register: four accumulators hide the FMA latency
 
@@ -36,7 +35,6 @@ def product(shape: Tile, counting: bool, flipped: bool) -> Callable[..., None]:
         starts: Int32s, stops: Int32s, index: Int32s, order: Int32s | None, prefetch_below: int,
         out: Floats | None, x: Floats, values: Floats | None, row_scale: Floats | None, col_scale: Floats | None,
         addend: Floats | None, addend_stride: int, dots: Floats | None, sddmm_lhs: Floats | None,
-        own: Floats | None, other: Floats | None, gate_values: Floats | None,
         heads: int, width: int, begin: int, end: int,
     ) -> None:
         if is_whole_row:
@@ -51,26 +49,19 @@ def product(shape: Tile, counting: bool, flipped: bool) -> Callable[..., None]:
                     total = second = third = fourth = tile
                     scale = load_or(row_scale, row, scalar, one)
                     mine = load_or(sddmm_lhs, row * stride + offset, tile, tile) * scale
-                    reference = load_or(own, row * stride + offset, tile, tile)
 
                     for position in range(np.int64(starts[row]), np.int64(stops[row])):
                         no_unroll()
                         if position < prefetch_below:
                             place = index[position + FEATURES_AHEAD] * stride + offset
                             prefetch(x, place, tile)
-                            prefetch(other, place, tile)
                             if order is not None:
                                 place = order[position + VALUES_AHEAD] * heads + head
                                 prefetch(values, place, per_head)
                                 prefetch(dots, place, per_head)
                         col = index[position]
                         slot = entry_at(order, position) * heads + head
-                        term = tile + 1 if counting else load(x, col * stride + offset, tile)
-                        if own is not None:
-                            theirs = load(other, col * stride + offset, tile)
-                            gate = load_or(gate_values, slot, per_head, one)
-                            is_open = gate * reference == theirs if flipped else reference == gate * theirs
-                            term = term * where(is_open, 1, 0)
+                        term = load(x, col * stride + offset, tile)
                         weight = load_or(col_scale, col, scalar, one)
                         if dots is not None:
                             dot = head_sums(mine * term) * weight
@@ -84,78 +75,5 @@ def product(shape: Tile, counting: bool, flipped: bool) -> Callable[..., None]:
                             total = (total + second) + (third + fourth)
                         extra = load_or(addend, row * addend_stride + offset, tile, tile)
                         store(out, row * stride + offset, fma(total, scale, extra))
-
-    return kernel
-
-
-@kernel_factory
-@no_type_check
-def extremum(shape: Tile) -> Callable[..., None]:
-    """Row maxima, or with `sign` -1 minima."""
-    tile_heads, tile_width, is_whole_row = shape
-
-    def kernel(
-        block: int, first: int, last: int,
-        starts: Int32s, stops: Int32s, index: Int32s, order: Int32s | None, prefetch_below: int,
-        out: Floats, x: Floats, values: Floats | None, sign: int, heads: int, width: int, begin: int, end: int,
-    ) -> None:
-        if is_whole_row:
-            heads, width, begin, end = tile_heads, tile_width, 0, tile_width
-        tile, per_head = zeros(x, tile_heads, tile_width), zeros(x, tile_heads, 1)
-        stride = heads * width
-        for row in range(first, last):
-            for head in range(0, heads, tile_heads):
-                for start in range(begin, end, tile_width):
-                    offset = head * width + start
-                    best = tile - np.inf
-                    for position in range(np.int64(starts[row]), np.int64(stops[row])):
-                        no_unroll()
-                        if position < prefetch_below:
-                            prefetch(x, index[position + FEATURES_AHEAD] * stride + offset, tile)
-                        term = load(x, index[position] * stride + offset, tile) * sign
-                        if values is not None:
-                            term = term * load(values, entry_at(order, position) * heads + head, per_head)
-                        best = where((term > best) | (term != term), term, best)
-                    store(out, row * stride + offset, best * sign if stops[row] > starts[row] else tile)
-
-    return kernel
-
-
-@kernel_factory
-@no_type_check
-def gatv2(shape: Tile) -> Callable[..., None]:
-    """GATv2's `scores` if `att` is given, else the sums of `grad` times the slopes into `out`."""
-    tile_heads, tile_width, is_whole_row = shape
-
-    def kernel(
-        block: int, first: int, last: int,
-        starts: Int32s, stops: Int32s, index: Int32s, order: Int32s | None, prefetch_below: int,
-        out: Floats | None, a: Floats, b: Floats, att: Floats | None, scores: Floats | None, grad: Floats | None,
-        slope: float, heads: int, width: int, begin: int, end: int,
-    ) -> None:
-        if is_whole_row:
-            heads, width, begin, end = tile_heads, tile_width, 0, tile_width
-        tile, per_head = zeros(a, tile_heads, tile_width), zeros(a, tile_heads, 1)
-        stride = heads * width
-        for row in range(first, last):
-            for head in range(0, heads, tile_heads):
-                for start in range(begin, end, tile_width):
-                    offset = head * width + start
-                    mine = load(a, row * stride + offset, tile)
-                    total = tile
-                    for position in range(np.int64(starts[row]), np.int64(stops[row])):
-                        no_unroll()
-                        if position < prefetch_below:
-                            prefetch(b, index[position + FEATURES_AHEAD] * stride + offset, tile)
-                        slot = entry_at(order, position) * heads + head
-                        sums = mine + load(b, index[position] * stride + offset, tile)
-                        slopes = where(sums > 0, 1, slope)
-                        if att is not None:
-                            score = head_sums(sums * slopes * load(att, offset, tile))
-                            store(scores, slot, score + load(scores, slot, per_head) if start else score)
-                        if grad is not None:
-                            total = fma(load(grad, slot, per_head), slopes, total)
-                    if out is not None:
-                        store(out, row * stride + offset, total)
 
     return kernel

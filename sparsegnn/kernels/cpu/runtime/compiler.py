@@ -19,11 +19,12 @@ from numba.core.ccallback import CFunc
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from sparsegnn.kernels.cpu.runtime import disk_cache
+from sparsegnn.kernels.cpu.runtime import disk_cache, native
 from sparsegnn.kernels.cpu.simd.registers import REGISTER_BYTES
 from sparsegnn.kernels.forking import hold_during_fork
 
 _NUMBA_SETTINGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK", "DEBUGINFO_DEFAULT")
+_ENTRY_POINT = ir.FunctionType(ir.VoidType(), [*[ir.IntType(64)] * 3, ir.IntType(64).as_pointer()])
 
 # Read on import, so that a later edit cannot give old code a new key. A frozen application has no sources.
 _PACKAGE = Path(__file__).parents[2]
@@ -44,19 +45,52 @@ def build(factory: Callable[..., Any], constants: Sequence[Any], signature: Any,
 
     With `from_frame` it is called as (block, first, last, words), and reads its other arguments from `words`.
     """
+
+    def make(key: str) -> tuple[int, bytes | None]:
+        library, symbol = _compile(factory(*constants), key, signature, from_frame)
+        _libraries.append(library)
+        address = library.get_pointer_to_function(symbol)
+        if library.has_dynamic_globals:
+            return address, None
+        return address, marshal.dumps((symbol, library.serialize_using_object_code()))
+
+    return _cached(factory, (constants, signature, from_frame), make, lambda key, stored: _load(stored))
+
+
+def build_ir(define: Callable[..., None], constants: Sequence[Any]) -> int:
+    """The address of the kernel whose body `define(function, *constants)` writes in LLVM IR.
+
+    It is called as (block, first, last, words). The constants' `repr` is part of the cache key.
+    """
+
+    def make(key: str) -> tuple[int, bytes | None]:
+        module = ir.Module(key)
+        define(ir.Function(module, _ENTRY_POINT, key), *constants)
+        code = native.compile_module(module)
+        return native.load(key, code), code
+
+    return _cached(define, constants, make, native.load)
+
+
+def _cached(
+    factory: Callable[..., Any],
+    specialization: Any,
+    make: Callable[[str], tuple[int, bytes | None]],
+    load: Callable[[str, bytes], int],
+) -> int:
+    """An address from memory, from what `make` once gave for the disk, or else from `make`."""
     with global_compiler_lock:
         source = _source_digest(factory)
-        key = _cache_key(factory, source, (constants, signature, from_frame))
+        key = _cache_key(factory, source, specialization)
         if key not in _addresses:
             stored = None if source is None else disk_cache.read(key)
             if stored is None:
-                library, symbol = _compile(factory(*constants), key, signature, from_frame)
-                if source is not None and not library.has_dynamic_globals:
-                    disk_cache.write(key, marshal.dumps((symbol, library.serialize_using_object_code())))
+                _addresses[key], code = make(key)
+                if source is not None and code is not None:
+                    disk_cache.write(key, code)
             else:
-                library, symbol = _load(stored)
-            _libraries.append(library)
-            _addresses[key] = library.get_pointer_to_function(symbol)
+                _addresses[key] = load(key, stored)
+            counts["compiled" if stored is None else "loaded"] += 1
         return _addresses[key]
 
 
@@ -72,7 +106,6 @@ def _compile(function: Callable[..., None], name: str, signature: Any, from_fram
         _add_entry_point(library, name, symbol, signature)
         symbol = name
     library.finalize()
-    counts["compiled"] += 1
     return library, symbol
 
 
@@ -81,7 +114,7 @@ def _add_entry_point(library: Any, name: str, callee: str, signature: Any) -> No
     word, void = ir.IntType(64), ir.VoidType()
     kinds = [cpu_target.target_context.get_value_type(argument) for argument in signature.args]
     module = library.create_ir_module(name)
-    entry = ir.Function(module, ir.FunctionType(void, [word, word, word, word.as_pointer()]), name)
+    entry = ir.Function(module, _ENTRY_POINT, name)
     builder = ir.IRBuilder(entry.append_basic_block())
     *arguments, words = entry.args
     for place, kind in enumerate(kinds[len(arguments) :]):
@@ -92,12 +125,12 @@ def _add_entry_point(library: Any, name: str, callee: str, signature: Any) -> No
     library.add_ir_module(module)
 
 
-def _load(stored: bytes) -> tuple[Any, str]:
+def _load(stored: bytes) -> int:
     context = cpu_target.target_context
     context.refresh()  # defines the symbols that Numba's code may refer to
     symbol, state = marshal.loads(stored)
-    counts["loaded"] += 1
-    return context.codegen().unserialize_library(state), symbol
+    _libraries.append(context.codegen().unserialize_library(state))
+    return _libraries[-1].get_pointer_to_function(symbol)
 
 
 def _source_digest(factory: Callable[..., Any]) -> str | None:

@@ -5,20 +5,23 @@ past the end of the block hold anything; they are never stored or summed.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import llvmlite.binding
 import numba
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 
 from sparsegnn.kernels import dropout
 
 Registers = list[ir.Value]
 
 I32 = ir.IntType(32)
-_BFLOAT16 = ir.IntType(16)  # LLVM's own bfloat needs library calls on most CPUs
+BFLOAT16 = ir.IntType(16)  # LLVM's own bfloat needs library calls on most CPUs
 _CACHE_LINE = 64
+# They add up to ln(2). The first is short enough for its product with an exponent to be exact.
+LN2_PARTS = (0.693359375, -2.121944400546905827679e-4)
 
 
 def _register_bytes() -> int:
@@ -48,7 +51,8 @@ def _ints(numbers: Sequence[int]) -> ir.Constant:
     return ir.Constant(ir.VectorType(I32, len(numbers)), list(numbers))
 
 
-def _filled(kind: ir.VectorType, number: float) -> ir.Constant:
+def filled(kind: ir.VectorType, number: float) -> ir.Constant:
+    """A constant with `number` in every lane."""
     return ir.Constant(kind, [number] * kind.count)
 
 
@@ -67,9 +71,30 @@ def splat(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
     return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, _ints([0] * lanes))
 
 
+def converted(builder: ir.IRBuilder, x: ir.Value, element: ir.Type) -> ir.Value:
+    """A register of floats as one of `element`."""
+    if x.type.element == element:
+        return x
+    convert = builder.fpext if element == ir.DoubleType() else builder.fptrunc
+    return convert(x, ir.VectorType(element, x.type.count))
+
+
+def lanewise(builder: ir.IRBuilder, name: str, *args: ir.Value) -> ir.Value:
+    """LLVM's function `name`, such as "sqrt", of each lane."""
+    return _call(builder, f"llvm.{name}.{_suffix(args[0].type)}", args[0].type, *args)
+
+
 def fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     """a * b + c, fused where the CPU can."""
-    return _call(builder, f"llvm.fmuladd.{_suffix(a.type)}", a.type, a, b, c)
+    return lanewise(builder, "fmuladd", a, b, c)
+
+
+def polynomial(builder: ir.IRBuilder, x: ir.Value, coefficients: Sequence[float]) -> ir.Value:
+    """The sum of coefficients[k] * x^k."""
+    total = filled(x.type, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(builder, total, x, filled(x.type, coefficient))
+    return total
 
 
 def pick(builder: ir.IRBuilder, source: Registers, wanted: Sequence[int | None], lanes: int) -> Registers:
@@ -92,8 +117,18 @@ def pick(builder: ir.IRBuilder, source: Registers, wanted: Sequence[int | None],
     return result
 
 
-def head_sums(builder: ir.IRBuilder, block: Registers, heads: int, width: int, bits: int) -> Registers:
-    """Fold the upper part of each head onto its lower part until one number is left."""
+def head_sums(
+    builder: ir.IRBuilder,
+    block: Registers,
+    heads: int,
+    width: int,
+    bits: int,
+    add: Callable[..., ir.Value] = ir.IRBuilder.fadd,
+) -> Registers:
+    """Fold the upper part of each head onto its lower part until one number is left.
+
+    A `width` that is no power of two is padded with zeros, which matters to another `add`.
+    """
     while width > 1:
         half = 1 << ((width - 1).bit_length() - 1)
         lanes = lanes_for(heads * half, bits)
@@ -102,7 +137,7 @@ def head_sums(builder: ir.IRBuilder, block: Registers, heads: int, width: int, b
         high = pick(
             builder, block, [base + half + i if half + i < width else None for base, i in places], lanes
         )
-        block, width = [builder.fadd(a, b) for a, b in zip(low, high, strict=True)], half
+        block, width = [add(builder, a, b) for a, b in zip(low, high, strict=True)], half
     return block
 
 
@@ -132,8 +167,8 @@ def load(builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type, count: int,
         else:
             name = f"llvm.masked.load.{_suffix(kind)}.p0"
             register = _call(builder, name, kind, address, I32(1), mask, ir.Constant(kind, None))
-        if element == _BFLOAT16:
-            bits = builder.shl(builder.zext(register, words), _filled(words, 16))
+        if element == BFLOAT16:
+            bits = builder.shl(builder.zext(register, words), filled(words, 16))
             register = builder.bitcast(bits, ir.VectorType(ir.FloatType(), lanes))
         block.append(register)
     return block
@@ -145,7 +180,7 @@ def store(builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type, count: int
     for (address, mask), register in zip(
         _pieces(builder, pointer, element, count, lanes), block, strict=True
     ):
-        if element == _BFLOAT16:
+        if element == BFLOAT16:
             register = _to_bfloat16(builder, register)
         if mask is None:
             builder.store(register, address, align=1)
@@ -158,10 +193,10 @@ def _to_bfloat16(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """Round to the nearest, ties to even."""
     words = ir.VectorType(I32, x.type.count)
     bits = builder.bitcast(x, words)
-    odd = builder.and_(builder.lshr(bits, _filled(words, 16)), _filled(words, 1))
-    rounded = builder.lshr(builder.add(builder.add(bits, _filled(words, 0x7FFF)), odd), _filled(words, 16))
-    rounded = builder.select(builder.fcmp_unordered("uno", x, x), _filled(words, 0x7FC0), rounded)
-    return builder.trunc(rounded, ir.VectorType(_BFLOAT16, x.type.count))
+    odd = builder.and_(builder.lshr(bits, filled(words, 16)), filled(words, 1))
+    rounded = builder.lshr(builder.add(builder.add(bits, filled(words, 0x7FFF)), odd), filled(words, 16))
+    rounded = builder.select(builder.fcmp_unordered("uno", x, x), filled(words, 0x7FC0), rounded)
+    return builder.trunc(rounded, ir.VectorType(BFLOAT16, x.type.count))
 
 
 def prefetch(builder: ir.IRBuilder, pointer: ir.Value, size: int) -> None:
@@ -177,35 +212,51 @@ def prefetch(builder: ir.IRBuilder, pointer: ir.Value, size: int) -> None:
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
-def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """exp(x) as 2^n * exp(r) with |r| <= ln(2) / 2. Results near underflow become 0."""
+def split_exp(builder: ir.IRBuilder, x: ir.Value, factor: float) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """exp(x) as 2^n * exp(r) with |r| <= ln(2) / 2: n, a float with n in its low bits, and factor * exp(r)."""
     kind = x.type
-    bits, mantissa, degree, floor, ceiling = (
-        (32, 23, 6, -80.0, 89.0) if kind.element == ir.FloatType() else (64, 52, 13, -700.0, 710.0)
+    mantissa, degree = (23, 6) if kind.element == ir.FloatType() else (52, 13)
+    magic = filled(kind, 1.5 * 2**mantissa)  # adding it leaves round(.) in the low bits
+    shifted = fma(builder, x, filled(kind, 1 / math.log(2)), magic)
+    n = builder.fsub(shifted, magic)
+    r = fma(builder, n, filled(kind, -LN2_PARTS[0]), x)
+    r = fma(builder, n, filled(kind, -LN2_PARTS[1]), r)
+    return n, shifted, polynomial(builder, r, [factor / math.factorial(power) for power in range(degree + 1)])
+
+
+def scalef(builder: ir.IRBuilder, x: ir.Value, n: ir.Value) -> ir.Value | None:
+    """x * 2^n in one instruction, or None if the CPU has none."""
+    _, _, features = cpu_target.target_context.codegen().magic_tuple()
+    if not {"+avx512f", "+avx512vl"}.issubset(features.split(",")):
+        return None
+    letter, bits = ("s", 32) if x.type.element == ir.FloatType() else ("d", 64)
+    name = f"llvm.x86.avx512.mask.scalef.p{letter}.{bits * x.type.count}"
+    every_lane = ir.IntType(max(x.type.count, 8))(-1)
+    current_rounding = [I32(4)] if bits * x.type.count == 512 else []
+    return _call(builder, name, x.type, x, n, x, every_lane, *current_rounding)
+
+
+def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """exp(x). Results near underflow become 0."""
+    kind = x.type
+    bits, mantissa, floor, ceiling = (
+        (32, 23, -80.0, 89.0) if kind.element == ir.FloatType() else (64, 52, -700.0, 710.0)
     )
     words = ir.VectorType(ir.IntType(bits), kind.count)
-    magic = _filled(kind, 1.5 * 2**mantissa)  # adding it leaves round(.) in the low bits
-    shifted = fma(builder, x, _filled(kind, 1 / math.log(2)), magic)
-    n = builder.fsub(shifted, magic)
-    # ln(2) in two parts, the first short enough for its product with n to be exact
-    r = fma(builder, n, _filled(kind, -0.693359375), x)
-    r = fma(builder, n, _filled(kind, 2.121944400546905827679e-4), r)
     # 2 * exp(r) and 2^(n - 1), since 2^n itself overflows before the result does
-    series = _filled(kind, 2 / math.factorial(degree))
-    for power in reversed(range(degree)):
-        series = fma(builder, series, r, _filled(kind, 2 / math.factorial(power)))
-    exponent = builder.shl(builder.bitcast(shifted, words), _filled(words, mantissa))
-    scale = builder.bitcast(builder.add(exponent, builder.bitcast(_filled(kind, 0.5), words)), kind)
-    tiny = builder.fcmp_ordered("<", x, _filled(kind, floor))
-    huge = builder.fcmp_ordered(">", x, _filled(kind, ceiling))
-    result = builder.select(huge, _filled(kind, math.inf), builder.fmul(series, scale))
-    return builder.select(tiny, _filled(kind, 0.0), result)
+    _, shifted, series = split_exp(builder, x, 2)
+    exponent = builder.shl(builder.bitcast(shifted, words), filled(words, mantissa))
+    scale = builder.bitcast(builder.add(exponent, builder.bitcast(filled(kind, 0.5), words)), kind)
+    tiny = builder.fcmp_ordered("<", x, filled(kind, floor))
+    huge = builder.fcmp_ordered(">", x, filled(kind, ceiling))
+    result = builder.select(huge, filled(kind, math.inf), builder.fmul(series, scale))
+    return builder.select(tiny, filled(kind, 0.0), result)
 
 
 def _mix(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     for shift, multiplier in zip((16, 15), dropout.MULTIPLIERS, strict=True):
-        x = builder.mul(builder.xor(x, builder.lshr(x, _filled(x.type, shift))), _filled(x.type, multiplier))
-    return builder.xor(x, builder.lshr(x, _filled(x.type, 16)))
+        x = builder.mul(builder.xor(x, builder.lshr(x, filled(x.type, shift))), filled(x.type, multiplier))
+    return builder.xor(x, builder.lshr(x, filled(x.type, 16)))
 
 
 def dropout_keep_mask(
@@ -226,6 +277,6 @@ def dropout_keep_mask(
     masks = []
     for first in range(0, heads, lanes):
         steps = _ints([(first + lane) * dropout.HEAD_STEP % 2**32 for lane in range(lanes)])
-        draws = builder.lshr(_mix(builder, builder.add(key, steps)), _filled(key.type, 8))
+        draws = builder.lshr(_mix(builder, builder.add(key, steps)), filled(key.type, 8))
         masks.append(builder.icmp_unsigned(">=", draws, least))
     return masks

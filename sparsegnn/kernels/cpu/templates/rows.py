@@ -102,6 +102,11 @@ def _hubs(indptr: Tensor, nnz: int) -> Hubs | None:
     return Hubs(rows, lengths, rows[hub], starts.int(), stops.int())
 
 
+def prefetch_limit(nnz: int, scattered: int) -> int:
+    """`prefetch_below` for a kernel that jumps about in `scattered` numbers."""
+    return nnz - VALUES_AHEAD if scattered > _CACHED_NUMBERS else 0
+
+
 def add_parts(hubs: Hubs, outputs: Mapping[str, Tensor], parts: Mapping[str, Tensor]) -> None:
     """Merge hubs by adding the results of their segments."""
     for name, out in outputs.items():
@@ -136,8 +141,7 @@ def over_rows(
     rows, cols = entries.shape
     if in_csr_order:
         order = None
-    scattered = cols * width + (0 if order is None else entries.nnz)
-    prefetch_below = entries.nnz - VALUES_AHEAD if scattered > _CACHED_NUMBERS else 0
+    prefetch_below = prefetch_limit(entries.nnz, cols * width + (0 if order is None else entries.nnz))
     common = {**shared, "index": index, "order": order, "prefetch_below": prefetch_below}
 
     grid = Grid(rows, blocks, cost * max(width, 16) * effort, starts.address)

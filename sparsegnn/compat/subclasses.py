@@ -1,0 +1,67 @@
+"""Tensor subclasses without memory, function modes, and the state of autograd around them."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+Subclass = TypeVar("Subclass", bound=Tensor)
+
+ignoring_overrides: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
+ignoring_modes: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
+
+
+def without_memory(
+    cls: type[Subclass], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Subclass:
+    """An instance of `cls`, which must have `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def swap(a: Tensor, b: Tensor) -> bool:
+    """Let each of two objects be the tensor that the other was, unless C++ holds a weak reference to one.
+
+    A profiler that records shapes does, to every operator's inputs. Python's weak references stay with their
+    objects; `torch.utils.swap_tensors` refuses those too.
+    """
+    with ignoring_modes():
+        try:
+            torch._C._swap_tensor_impl(a, b)
+        except RuntimeError:
+            return False
+        a.__class__, b.__class__ = b.__class__, a.__class__
+        a.__dict__, b.__dict__ = b.__dict__, a.__dict__
+    return True
+
+
+def pop_mode(kind: type) -> Any:
+    """Leave the innermost function mode and return it, if it is of this `kind`. `push_mode` enters it again."""
+    depth = torch._C._len_torch_function_stack()
+    is_innermost = depth and type(torch._C._get_function_stack_at(depth - 1)) is kind
+    return torch._C._pop_torch_function_stack() if is_innermost else None
+
+
+push_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
+
+
+def in_function() -> bool:
+    """Whether this is the forward of an autograd function, or inference mode. `no_grad` alone is neither."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The innermost hooks for saved tensors, such as those of `checkpoint`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """All that is inside nested tuples, lists and dicts."""
+    return _pytree.tree_leaves(tree)
+
+
+def map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree` with `function` applied to its leaves of that `kind`."""
+    return _pytree.tree_map_only(kind, function, tree)
