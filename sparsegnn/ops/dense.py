@@ -11,6 +11,7 @@ from sparsegnn.ops.attention import draw_seed
 from sparsegnn.ops.routing import differentiable, needs_plain_torch
 
 _LEAST_PRODUCT = 1 << 19  # multiply-adds, in whole registers; below that the call costs more than it saves
+_LEAST_ROWS = 512
 _MOST_WEIGHTS = 1 << 18  # a larger weight leaves the cache, and BLAS does better
 _LEAST_TRANSPOSE = 1 << 14  # numbers
 _LEAST_SUM = 1 << 20  # numbers
@@ -63,6 +64,26 @@ def linear(x: Tensor, weight: Tensor, addend: Tensor | None = None) -> Tensor:
     return torch.nn.functional.linear(x, weight) + addend
 
 
+def linear_on_kernel(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    """`linear` if our kernel is the faster, and else None."""
+    return _linear(x, weight, bias) if is_tall(x) and _suits_kernel(x, weight, bias) else None
+
+
+def is_tall(x: object) -> bool:
+    """Whether x is a plain tensor on the CPU with enough rows for the kernel."""
+    return type(x) in _PLAIN and _has_kernel_rows(x)
+
+
+def _has_kernel_rows(x: Any) -> bool:
+    return (
+        x.is_cpu
+        and x.layout is torch.strided
+        and not x.is_nested
+        and x.dim() > 1
+        and x.shape[0] >= _LEAST_ROWS
+    )
+
+
 def _suits_kernel(x: Tensor, weight: Tensor, addend: Tensor | None) -> bool:
     if torch.compiler.is_compiling() or x.dim() != 2 or weight.dim() != 2:
         return False
@@ -71,14 +92,15 @@ def _suits_kernel(x: Tensor, weight: Tensor, addend: Tensor | None) -> bool:
         _is_eager_cpu(x)
         and chosen.name in ("", "cpu")
         and rows * max(inner, 16) * max(width, 16) >= _LEAST_PRODUCT
-        and rows >= max(4 * width, 512)
+        and rows >= max(4 * width, _LEAST_ROWS)
         and depth == inner
         and inner * width <= _MOST_WEIGHTS
         and host_backend().has_fast_matmul
         and not torch.is_autocast_enabled("cpu")
         and (addend is None or addend.shape in ((width,), (rows, width)))
         and all(
-            t is None or (t.dtype is torch.float32 and t.is_cpu and type(t) in _PLAIN)
+            t is None
+            or (t.dtype is torch.float32 and t.is_cpu and type(t) in _PLAIN and t.layout is torch.strided)
             for t in (x, weight, addend)
         )
     )
