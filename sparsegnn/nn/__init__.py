@@ -1,5 +1,7 @@
 """Layers, trainable matrices, and the swap into PyG models."""
 
+from sparsegnn.nn import offered
+from sparsegnn.nn.compiled import MessagePassing
 from sparsegnn.nn.conv import (
     APPNP,
     AGNNConv,
@@ -45,6 +47,7 @@ __all__ = [
     "GraphConv",
     "LGConv",
     "Linear",
+    "MessagePassing",
     "MixHopConv",
     "SAGEConv",
     "SGConv",
@@ -59,3 +62,6 @@ __all__ = [
     "report",
     "restore",
 ]
+
+globals().update(offered.LAYERS)
+__all__ += offered.LAYERS

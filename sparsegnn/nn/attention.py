@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch_geometric.utils import scatter
 
+from sparsegnn import ops
 from sparsegnn.compat import saves_operands, smaller
 from sparsegnn.kernels import sum_dtype
 from sparsegnn.nn import pyg
@@ -14,14 +15,19 @@ from sparsegnn.nn.fallback import Unsupported
 from sparsegnn.nn.features import Features, Pair, pair
 from sparsegnn.nn.graphs import Graph, with_attention_weights
 from sparsegnn.nn.layer import Layer, Size
-from sparsegnn.nn.linear import linear
+from sparsegnn.nn.linear import is_plain, linear
 from sparsegnn.ops.attention import attention_weights, fused_attention
 from sparsegnn.ops.checks import as_tensor_like, cast, check
 from sparsegnn.ops.conditions import positive
 from sparsegnn.ops.dense import add, dropout
+from sparsegnn.ops.formulas import Formula
 from sparsegnn.ops.products import reduce_rows
+from sparsegnn.ops.recorder import can_record
 from sparsegnn.ops.scores import Score, scores_of
 from sparsegnn.ops.spmm import count_power, scaled_spmm, spread_rows
+from sparsegnn.pattern import Pattern
+
+Attended = tuple[Tensor, tuple[Tensor, Tensor] | None]
 
 _NEGATIVE_WEIGHT = "an attention layer cannot use negative edge weights, but edge {index} has {value:g}"
 _BATCHED = "its features have a batch dimension"
@@ -45,7 +51,7 @@ def attend(
     return_weights: bool = False,
     edge_keys: Tensor | None = None,
     edge_values: Tensor | None = None,
-) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+) -> Attended:
     """The mix [N, H, F] of v [M, H, F] and, unless it is fused, the weights [E, H] before and after dropout.
 
     `edge_keys` and `edge_values` have a row for each edge, which is added to its source's key and value.
@@ -60,6 +66,26 @@ def attend(
     if edge_values is not None:
         structure, v = structure.incidence, spread_rows(structure.T, v) + edge_values
     return reduce_rows(structure, masked, v, adjacency.reduce), (weights, kept)
+
+
+def can_generate(adjacency: Adjacency, lin_edge: torch.nn.Module, return_weights: bool) -> bool:
+    """Whether attention with edge features can run in generated kernels, which store nothing per edge."""
+    if adjacency.features is None or not can_fuse(adjacency.replace(features=None), return_weights):
+        return False
+    return is_plain(lin_edge) and can_record(adjacency.structure.device)
+
+
+def attend_with_edge_features(
+    adjacency: Adjacency, score: Formula, message: Formula, p: float, q: Tensor, k: Tensor, v: Tensor
+) -> Attended:
+    """`attend` for `score(q_i, k_j, features)` and `message(v_j, features)`."""
+    bias = _log_weights(adjacency)
+
+    def biased(q_i: Tensor, k_j: Tensor, features: Tensor) -> Tensor:
+        return score(q_i, k_j, features) if bias is None else score(q_i, k_j, features) + bias[:, None]
+
+    pattern = Pattern.wrap(adjacency.structure)
+    return ops.attend(pattern, biased, message, p, q=q, k=k, v=v, features=adjacency.features), None
 
 
 def _log_weights(adjacency: Adjacency) -> Tensor | None:
@@ -162,6 +188,11 @@ class AttentionLayer(Layer):
     def _split_heads(self, module: torch.nn.Module, x: Features) -> Tensor:
         return linear(module, x).unflatten(-1, (self.heads, self.out_channels))
 
+    def _edge_heads(self, features: Tensor) -> Tensor:
+        """[E, heads, out_channels], for a formula."""
+        mapped = torch.nn.functional.linear(features, self.lin_edge.weight, self.lin_edge.bias)
+        return mapped.view(-1, self.heads, self.out_channels)
+
     @property
     def _drop_rate(self) -> float:
         return self.dropout if self.training else 0.0
@@ -194,7 +225,7 @@ class AdditiveAttentionLayer(AttentionLayer):
         self,
         graph: Graph,
         adjacency: Adjacency,
-        attended: tuple[Tensor, tuple[Tensor, Tensor] | None],
+        attended: Attended,
         att: Tensor,
         residual: Tensor | None,
         return_weights: bool,

@@ -13,7 +13,7 @@ from sparsegnn.compat import has_global_hooks, has_own_hooks, saves_operands, su
 from sparsegnn.nn import pyg
 from sparsegnn.nn.adjacency import Adjacency, Form
 from sparsegnn.nn.features import Features, Pair, dense, pair
-from sparsegnn.nn.graphs import GRAPH_FORMS, declared_targets, edge_index_of, is_edge_index, is_pyg_form
+from sparsegnn.nn.graphs import GRAPH_FORMS, as_edge_index, declared_targets, is_edge_index, is_pyg_form
 
 if TYPE_CHECKING:
     from sparsegnn.nn.layer import Layer
@@ -70,17 +70,16 @@ def pyg_forward(layer: "Layer", reason: str, arguments: dict[str, Any]) -> Any:
     if layer._strict:
         raise RuntimeError(f"{name} was accelerated with strict=True, but needs PyG's path: {reason}")
     source, target = pair(x)
-    arguments = dict(arguments)
+    arguments, given = dict(arguments), graph
     if not is_pyg_form(graph):
-        form, structure, values = layer._parse(graph, x, arguments.get("size"))
-        arguments["edge_index"] = edge_index_of(structure, layer._is_flipped)
-        if "size" in arguments and target is None:
-            arguments["size"] = structure.shape[::-1]
-        if values is not None and "edge_weight" in arguments:
-            refuse_weights_beside(form, arguments["edge_weight"])
-            arguments["edge_weight"] = values if values.is_complex() else values.to(source.dtype)
-        elif values is not None and (values.requires_grad or (values != 1).any()):
-            raise ValueError(f"{name} needs PyG's path, which takes no edge weights, because {reason}")
+        layer._parse(graph, x, arguments.get("size"))  # which checks the sizes
+        name = f"{name} needs PyG's path because {reason}, and there it"
+        graph, arguments = as_edge_index(
+            name, graph, arguments, "edge_weight" in arguments, "size" in arguments
+        )
+        arguments["edge_index"], graph = graph, given
+        if isinstance(weights := arguments.get("edge_weight"), Tensor) and weights.is_floating_point():
+            arguments["edge_weight"] = weights.to(source.dtype) if source.dtype.is_floating_point else weights
     elif is_edge_index(graph) and graph.dtype is torch.int32:
         arguments["edge_index"] = graph.long()
     if source is x:
@@ -98,12 +97,6 @@ def pyg_forward(layer: "Layer", reason: str, arguments: dict[str, Any]) -> Any:
         arguments["edge_weight"] = graph.new_ones(graph.shape[1], dtype=source.dtype)
     with pyg.caches_set_aside(layer):
         return layer._pyg_class.forward(layer, **arguments)
-
-
-def refuse_weights_beside(form: Form, edge_weight: Tensor | None) -> None:
-    """A graph that has values of its own takes no `edge_weight`."""
-    if edge_weight is not None:
-        raise ValueError(f"edge_weight cannot be given beside {form.value}: put the weights in its values")
 
 
 def state_reason(layer: MessagePassing, ours: "type[Layer]", swapped: bool) -> str | None:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from sparsegnn.compat import tracing
+from sparsegnn.compat import stored_count, tracing
 from sparsegnn.nn.adjacency import Adjacency, Form
 from sparsegnn.nn.trainable_adjacency import TrainableAdjacency
 from sparsegnn.nn.trainable_matrix import TrainableSparseMatrix
 from sparsegnn.pattern import AnyStructure, Pattern, structure_of, structure_of_edges
 from sparsegnn.pattern.cache import cached
-from sparsegnn.pattern.pattern import structure_of_entries
+from sparsegnn.pattern.pattern import index_pairs, structure_of_entries
 from sparsegnn.sparse import (
     SparseMatrix,
     from_torch_sparse,
@@ -129,6 +129,42 @@ def _structure_of_dgl(graph: Any) -> AnyStructure:
 def edge_index_of(structure: AnyStructure, flipped: bool = False) -> Tensor:
     """The int64 `edge_index` that `parse` would turn into `structure`."""
     return torch.stack([structure.row, structure.col] if flipped else [structure.col, structure.row]).long()
+
+
+def as_edge_index(
+    user: str, graph: Any, arguments: dict[str, Any], takes_weights: bool, takes_size: bool
+) -> tuple[Tensor, dict[str, Any]]:
+    """A graph as a plain `edge_index` for PyG's code, and `arguments` with its weights and size."""
+    if is_edge_index(graph):
+        return index_pairs("edge_index", graph), arguments
+    form, structure, values = _parse_sized(graph)
+    arguments = dict(arguments)
+    if takes_size and arguments.get("size") is None and structure.shape[0] != structure.shape[1]:
+        arguments["size"] = structure.shape[::-1]
+    if values is not None and takes_weights:
+        refuse_weights_beside(form, arguments.get("edge_weight"))
+        arguments["edge_weight"] = values
+    elif values is not None and (values.requires_grad or (values != 1).any()):
+        raise ValueError(
+            f"{user} takes no edge weights, but was given {form.value} whose values are not all 1"
+        )
+    return structure.derived("edge_index", lambda: edge_index_of(structure)), arguments
+
+
+def refuse_weights_beside(form: Form, edge_weight: Tensor | None) -> None:
+    """A graph that has values of its own takes no `edge_weight`."""
+    if edge_weight is not None:
+        raise ValueError(f"edge_weight cannot be given beside {form.value}: put the weights in its values")
+
+
+def edge_count(graph: Any) -> tuple[int, torch.device]:
+    """The number of edges of a graph in one of PyG's forms, or 0 if it is malformed, and its device."""
+    if not isinstance(graph, Tensor):
+        row = graph.coo()[0]
+        return len(row), row.device
+    if graph.layout is torch.strided:
+        return graph.shape[1] if graph.dim() == 2 else 0, graph.device
+    return stored_count(graph), graph.device
 
 
 def with_attention_weights(graph: Any, adjacency: Adjacency, weights: Tensor, added_loops: bool) -> Any:

@@ -8,18 +8,17 @@ from torch_geometric.nn import MessagePassing
 
 from sparsegnn.compat import submodule, tracing
 from sparsegnn.kernels import sum_dtype
-from sparsegnn.nn import pyg
+from sparsegnn.nn import compiled, pyg
 from sparsegnn.nn.adjacency import Adjacency, Call, Form
 from sparsegnn.nn.fallback import (
     REDUCTIONS,
     Unsupported,
     pyg_forward,
-    refuse_weights_beside,
     require_pyg_s_result,
     state_reason,
 )
 from sparsegnn.nn.features import Features, Pair, is_dense, pair
-from sparsegnn.nn.graphs import Graph, Parsed, is_edge_index, is_pyg_form, parse
+from sparsegnn.nn.graphs import Graph, Parsed, is_edge_index, is_pyg_form, parse, refuse_weights_beside
 from sparsegnn.ops.checks import cast, check
 
 Size = tuple[int, int] | None
@@ -27,30 +26,28 @@ Size = tuple[int, int] | None
 _PYG_MATRICES = (Form.TORCH, Form.TORCH_SPARSE)
 
 
-class Layer(pyg.Untemplated):
+class Layer(compiled.MessagePassing):
     """The first base of each layer. The second is PyG's layer, for the constructor and the parameters."""
 
+    _maps_densely = False
+    _pyg_class: ClassVar[Any]
     _takes_pairs: ClassVar[bool] = False  # of (source, target) features
     _unweighted_forms: ClassVar[tuple[Form, ...]] = ()  # whose values PyG's layer does not take as weights
     _number_settings: ClassVar[tuple[str, ...]] = ()  # that the fast path cannot take as tensors
     _overridden: ClassVar[tuple[str, ...]] = ()  # steps of message passing, by a subclass
-    _strict = False  # set by `accelerate`
     _last_fallback: str | None = None  # why the last call's inputs needed PyG's path
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        cls._pyg_class = next(base for base in cls.__mro__ if base.__module__.startswith("torch_geometric."))
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("sparsegnn.nn.conv."):
+            cls._pyg_class = cls._unswapped_class = cls.__bases__[1]
+        elif not hasattr(cls, "_pyg_class"):  # a base that several layers share
+            return
         cls._overridden = pyg.overridden_steps(cls, cls._pyg_class)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         renamed = {"was_swapped": "_swapped", "strict_path": "_strict"}  # in pickles of 0.1.0
         super().__setstate__({renamed.get(name, name): value for name, value in state.items()})
-
-    def __prepare_scriptable__(self) -> NoReturn:
-        raise RuntimeError(
-            f"torch.jit.script cannot compile sparsegnn's {type(self).__name__}. Call sparsegnn.restore(model) "
-            "first if the model was accelerated, or use torch.jit.trace, torch.export or torch.onnx.export"
-        )
 
     # The fallback
 
@@ -126,8 +123,8 @@ class Layer(pyg.Untemplated):
                 edges: Any = graph
                 self._parse(edges[:, edges[0] != edges[1]], x, size)
             self._refuse(error)
-        if self._last_fallback is not None and not tracing():
-            self._last_fallback = None
+        if (self._last_fallback is not None or self._last_runs is not None) and not tracing():
+            self._last_fallback = self._last_runs = None
         return adjacency
 
     def _read(

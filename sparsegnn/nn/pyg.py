@@ -1,6 +1,6 @@
 """Everything that rests on PyG's private API. pyproject.toml admits only versions that it is tested on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -9,6 +9,8 @@ import torch_geometric
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
+
+from sparsegnn.compat import has_global_hooks, has_own_hooks
 
 # Whether GAT and GATv2 return their weights for `return_attention_weights=False` too.
 RETURNS_WEIGHTS_FOR_FALSE = torch_geometric.__version__.startswith("2.7.")
@@ -32,30 +34,41 @@ class Untemplated(MessagePassing):
     """A `MessagePassing` for which PyG generates no code.
 
     PyG caches that code by class name, so a subclass named like its parent would break it for both. A swapped
-    layer runs the code that was generated for `_pyg_class`, which differs from the generic code in details.
+    layer runs the code that was generated for `_unswapped_class`, which differs from the generic code in details.
     """
 
-    _pyg_class: ClassVar[Any]
+    _unswapped_class: ClassVar[Any]
     _swapped = False  # set by `accelerate`
 
-    def propagate(self, *args: Any, **kwargs: Any) -> Any:
-        """PyG's `propagate`."""
-        return (self._pyg_class if self._swapped else MessagePassing).propagate(self, *args, **kwargs)
+    def propagate(self, edge_index: Any, *args: Any, **kwargs: Any) -> Any:
+        """Compute the messages, aggregate them and update the nodes. The arguments are those of PyG's method."""
+        stock = MessagePassing.propagate
+        if self._swapped:
+            cls = self._unswapped_class
+            stock = (
+                cls.propagate if uses_generated_code(self) else getattr(cls, "_orig_propagate", cls.propagate)
+            )
+        return self._run_step("propagate", stock, edge_index, *args, **kwargs)
 
-    def edge_updater(self, *args: Any, **kwargs: Any) -> Any:
-        """PyG's `edge_updater`."""
-        return (self._pyg_class if self._swapped else MessagePassing).edge_updater(self, *args, **kwargs)
+    def edge_updater(self, edge_index: Any, *args: Any, **kwargs: Any) -> Any:
+        """Compute `edge_update` for each edge. The arguments are those of PyG's method."""
+        stock = (self._unswapped_class if self._swapped else MessagePassing).edge_updater
+        return self._run_step("edge_updater", stock, edge_index, *args, **kwargs)
 
-    # PyG's `explain` and `decomposed_layers` setters switch between these.
-    _orig_propagate, _jinja_propagate = MessagePassing.propagate, propagate
-    _orig_edge_updater, _jinja_edge_updater = MessagePassing.edge_updater, edge_updater
+    def _run_step(self, step: str, stock: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         pass
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # PyG's `explain` and `decomposed_layers` setters put one of these in the place of `propagate`.
+        cls._orig_propagate = cls._jinja_propagate = cls.propagate
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.get("_swapped"):  # this process may not have generated the code yet
-            self._pyg_class.__new__(self._pyg_class).__setstate__(state)
+            MessagePassing.__setstate__(object.__new__(self._unswapped_class), state)
         super().__setstate__(state)
 
     def _collect(self, args: Any, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -71,6 +84,38 @@ def overridden_steps(cls: type, original: type) -> tuple[str, ...]:
     """The steps of message passing that `cls` defines otherwise than PyG's layer `original`."""
     changed = [name for name in _STEPS if getattr(cls, name, None) is not getattr(original, name, None)]
     return *changed, *(name for name in _TEMPLATED if getattr(cls, name) is not getattr(Untemplated, name))
+
+
+def keeps_steps(cls: type, original: type) -> bool:
+    """Whether `cls`, which knows nothing of us, passes messages as its base `original` does."""
+    if any(getattr(cls, name, None) is not getattr(original, name, None) for name in _STEPS):
+        return False
+    methods = [getattr(cls, name) for name in _TEMPLATED]
+    return all(
+        method.__module__.endswith(("_propagate", "_edge_updater", ".message_passing")) for method in methods
+    )
+
+
+def untemplated_methods() -> dict[str, Any]:
+    """What a class needs in which PyG's generated methods would come before ours."""
+    return {name: getattr(Untemplated, name) for name in _TEMPLATED}
+
+
+def has_own_propagate(layer: MessagePassing) -> bool:
+    """Whether this one instance replaces `propagate`."""
+    return "propagate" in layer.__dict__ and not _is_stock(layer, "propagate")
+
+
+def takes_edge_weight(layer: MessagePassing, step: str) -> bool:
+    """Whether what `step` calls has the argument `edge_weight`."""
+    return "edge_weight" in (layer._user_args if step == "propagate" else layer._edge_user_args)
+
+
+def may_hook_messages(layer: MessagePassing) -> bool:
+    """Whether a hook may see a tensor inside `propagate`."""
+    if has_global_hooks() or any(layer.__dict__[name] for name in _HOOKS):
+        return True
+    return any(has_own_hooks(module) for module in layer.modules() if module is not layer)
 
 
 def patched_step(layer: MessagePassing) -> str | None:
@@ -100,8 +145,8 @@ def change_class(layer: MessagePassing, cls: type) -> None:
         if name in layer.__dict__ and _is_stock(layer, name):
             del layer.__dict__[name]
     layer.__class__ = cls
-    if not uses_generated_code(layer):
-        layer.propagate = MessagePassing.propagate.__get__(layer)
+    if not uses_generated_code(layer) and hasattr(cls, "_orig_propagate"):
+        layer.propagate = cls._orig_propagate.__get__(layer)
 
 
 def uses_generated_code(layer: MessagePassing) -> bool:

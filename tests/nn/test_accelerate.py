@@ -136,7 +136,7 @@ def test_gnn_explainer():
 def test_message_hooks_take_pyg_s_path(name, options):
     (mine, theirs), x, edge_index = twins(name, **options), features(11, WIDTH), messy_graph()
     handle, _ = (layer.register_message_forward_hook(lambda _, __, out: 2 * out) for layer in (mine, theirs))
-    assert report(mine)[0][2:] == ("fallback", "it has message_forward_hooks")
+    assert report(mine)[0][2:4] == ("fallback", "it has message_forward_hooks")
     for graph in edge_index, sparsegnn.Pattern.from_edge_index(edge_index, 11):
         assert_same(mine, theirs, call(mine, x, graph), call(theirs, x, edge_index), [x])
     handle.remove()
@@ -171,10 +171,11 @@ def test_a_subclass_keeps_its_meaning():
         torch.manual_seed(0)
         return Doubled(WIDTH, 3)
 
-    mine, theirs = doubled(nn.SAGEConv), accelerate(doubled(pyg.SAGEConv))
-    assert report(mine)[0][2:] == ("fallback", "Doubled overrides message()")
-    assert report(theirs)[0][2:] == ("left", "it is a subclass of SAGEConv")
-    compare(mine, theirs, features(11, WIDTH), messy_graph())
+    mine, swapped, theirs = doubled(nn.SAGEConv), accelerate(doubled(pyg.SAGEConv)), doubled(pyg.SAGEConv)
+    assert report(mine)[0][2:4] == ("fallback", "Doubled overrides message()")
+    for layer in mine, swapped:
+        compare(layer, theirs, features(11, WIDTH), messy_graph())
+    assert report(swapped)[0][2:] == ("compiled", "", "a kernel", "")
 
 
 def test_report_and_strict():
@@ -185,11 +186,11 @@ def test_report_and_strict():
         pyg.SAGEConv(1, 1, "std"),
     ]
     model = torch.nn.ModuleList(layers)
-    with pytest.raises(ValueError, match=r"(?s)accelerated:\s+2: sparsegnn has no EdgeConv.*3: .*Std"):
+    with pytest.raises(ValueError, match=r"(?s)accelerated:\s+3: .*Std"):
         accelerate(model, strict=True)
     assert paths(model) == ["left"] * 4
-    assert paths(accelerate(model)) == ["fast", "fast", "left", "fallback"]
-    assert "2     EdgeConv  left      sparsegnn has no EdgeConv" in str(report(model))
+    assert paths(accelerate(model)) == ["fast", "fast", "compiled", "fallback"]
+    assert "3     SAGEConv  fallback  its aggregation is Std" in str(report(model))
     accelerate(model[0], strict=True).register_propagate_forward_hook(lambda *_: None)
     with pytest.raises(RuntimeError, match="strict=True"):
         model[0](torch.ones(11, 1), messy_graph())

@@ -177,7 +177,7 @@ def test_a_negative_degree_gives_nan():
 )
 def test_complex_numbers(layer):
     close(layer(X, PAIR, torch.tensor([1j, 1j])), [2j, 1j])
-    assert report(layer)[0][2:] == ("fallback", "in its last call, it was given complex numbers")
+    assert report(layer)[0][2:4] == ("fallback", "in its last call, it was given complex numbers")
     close(layer(X * 1j, PAIR), [2j, 1j])
     close(layer(X, PAIR), [2, 1])
     assert path(layer) == "fast"

@@ -2,8 +2,16 @@ from typing import Any
 
 import torch_geometric.nn
 from torch import Tensor
+from torch.nn import functional
 
-from sparsegnn.nn.attention import AdditiveAttentionLayer, attend
+from sparsegnn.nn.adjacency import Adjacency
+from sparsegnn.nn.attention import (
+    AdditiveAttentionLayer,
+    Attended,
+    attend,
+    attend_with_edge_features,
+    can_generate,
+)
 from sparsegnn.nn.fallback import with_fallback
 from sparsegnn.nn.features import Features, Pair, pair
 from sparsegnn.nn.graphs import Graph
@@ -53,13 +61,32 @@ class GATConv(AdditiveAttentionLayer, torch_geometric.nn.GATConv):
                 score_row = score_col.new_zeros(structure.shape[0], self.heads)
             else:
                 (score_row,) = head_dots(structure, self._split_heads(lin_dst, target), self.att_dst)
-        score = gat_score(structure, score_row, score_col, v, self.negative_slope)
-        edge_scores = None if adjacency.features is None else self._edge_scores(adjacency.features)
-        attended = attend(adjacency, score, v, self._drop_rate, returns, edge_keys=edge_scores)
+        if can_generate(adjacency, self.lin_edge, returns) and self.lin_edge.bias is None:
+            attended: Attended = self._attend_generated(adjacency, score_row, score_col, v)
+        else:
+            score = gat_score(structure, score_row, score_col, v, self.negative_slope)
+            edge_scores = None if adjacency.features is None else self._edge_scores(adjacency.features)
+            attended = attend(adjacency, score, v, self._drop_rate, returns, edge_keys=edge_scores)
         return self._result(edge_index, adjacency, attended, self.att_src, residual, returns)
+
+    def _attend_generated(
+        self, adjacency: Adjacency, score_row: Tensor, score_col: Tensor, v: Tensor
+    ) -> Attended:
+        weight = self._edge_score_weight()
+
+        def score(q_i: Tensor, k_j: Tensor, features: Tensor) -> Tensor:
+            return functional.leaky_relu(q_i + k_j + functional.linear(features, weight), self.negative_slope)
+
+        return attend_with_edge_features(
+            adjacency, score, lambda v_j: v_j, self._drop_rate, score_row, score_col, v
+        )
 
     def _edge_scores(self, features: Tensor) -> Tensor:
         if not is_plain(self.lin_edge) or self.lin_edge.bias is not None:
             return (self._split_heads(self.lin_edge, features) * self.att_edge).sum(-1)
+        return affine(features, self._edge_score_weight())
+
+    def _edge_score_weight(self) -> Tensor:
+        """[heads, edge_dim]: `lin_edge` and then `att_edge` as one map, so that nothing is [E, H, F]."""
         weight = self.lin_edge.weight.unflatten(0, (self.heads, self.out_channels))
-        return affine(features, (self.att_edge[0, :, :, None] * weight).sum(1))  # with nothing [E, H, F]
+        return (self.att_edge[0, :, :, None] * weight).sum(1)

@@ -2,8 +2,9 @@ from typing import Any
 
 import torch_geometric.nn
 from torch import Tensor
+from torch.nn import functional
 
-from sparsegnn.nn.attention import AdditiveAttentionLayer, attend
+from sparsegnn.nn.attention import AdditiveAttentionLayer, attend, attend_with_edge_features, can_generate
 from sparsegnn.nn.fallback import with_fallback
 from sparsegnn.nn.features import Features, Pair, pair
 from sparsegnn.nn.graphs import Graph
@@ -35,7 +36,19 @@ class GATv2Conv(AdditiveAttentionLayer, torch_geometric.nn.GATv2Conv):
         adjacency = self._attention_graph(edge_index, x, edge_attr, None, self.add_self_loops, returns)
         residual, v = self._residual(target), self._split_heads(self.lin_l, source)
         query = v if self.share_weights and x is source else self._split_heads(self.lin_r, target)
-        score = gatv2_score(adjacency.structure, query, v, self.att[0], self.negative_slope)
-        edges = None if adjacency.features is None else self._split_heads(self.lin_edge, adjacency.features)
-        attended = attend(adjacency, score, v, self._drop_rate, returns, edge_keys=edges)
+        if can_generate(adjacency, self.lin_edge, returns):
+            attended = attend_with_edge_features(
+                adjacency, self._score, lambda v_j: v_j, self._drop_rate, query, v, v
+            )
+        else:
+            score = gatv2_score(adjacency.structure, query, v, self.att[0], self.negative_slope)
+            edges = (
+                None if adjacency.features is None else self._split_heads(self.lin_edge, adjacency.features)
+            )
+            attended = attend(adjacency, score, v, self._drop_rate, returns, edge_keys=edges)
         return self._result(edge_index, adjacency, attended, self.att, residual, returns)
+
+    def _score(self, q_i: Tensor, k_j: Tensor, features: Tensor) -> Tensor:
+        return (
+            functional.leaky_relu(q_i + k_j + self._edge_heads(features), self.negative_slope) * self.att
+        ).sum(-1)

@@ -5,7 +5,7 @@ import torch_geometric.nn
 from torch import Tensor
 
 from sparsegnn.nn.adjacency import Adjacency, Form
-from sparsegnn.nn.attention import AttentionLayer, attend
+from sparsegnn.nn.attention import AttentionLayer, attend, attend_with_edge_features, can_generate
 from sparsegnn.nn.fallback import Unsupported, with_fallback
 from sparsegnn.nn.features import Features, Pair, pair
 from sparsegnn.nn.graphs import Graph, with_attention_weights
@@ -43,11 +43,18 @@ class TransformerConv(AttentionLayer, torch_geometric.nn.TransformerConv):
             raise ValueError("edge_dim needs edge_attr")
         q = self._split_heads(self.lin_query, target)
         k, v = self._split_heads(self.lin_key, source), self._split_heads(self.lin_value, source)
-        edges = None if adjacency.features is None else self._split_heads(self.lin_edge, adjacency.features)
-        score = dot_score(adjacency.structure, q, k, float(self.out_channels) ** -0.5)
-        # Without edge_dim, PyG adds edge_attr to the values as it is.
-        added = edge_attr if edges is None else edges
-        out, weights = attend(adjacency, score, v, self._drop_rate, returns, edges, added)
+        if can_generate(adjacency, self.lin_edge, returns):
+            out, weights = attend_with_edge_features(
+                adjacency, self._score, self._value, self._drop_rate, q, k, v
+            )
+        else:
+            edges = (
+                None if adjacency.features is None else self._split_heads(self.lin_edge, adjacency.features)
+            )
+            score = dot_score(adjacency.structure, q, k, float(self.out_channels) ** -0.5)
+            # Without edge_dim, PyG adds edge_attr to the values as it is.
+            added = edge_attr if edges is None else edges
+            out, weights = attend(adjacency, score, v, self._drop_rate, returns, edges, added)
 
         weight_dtype = q.dtype if q.dtype is torch.float32 else q[:0].sum(-1).dtype  # autocast may widen sums
         root = linear(self.lin_skip, target) if self.root_weight else None
@@ -62,6 +69,12 @@ class TransformerConv(AttentionLayer, torch_geometric.nn.TransformerConv):
         if adjacency.call.form is Form.TORCH:
             return out, (edge_index, alpha)
         return out, with_attention_weights(edge_index, adjacency, alpha, added_loops=False)
+
+    def _score(self, q_i: Tensor, k_j: Tensor, features: Tensor) -> Tensor:
+        return (q_i * (k_j + self._edge_heads(features))).sum(-1) * float(self.out_channels) ** -0.5
+
+    def _value(self, v_j: Tensor, features: Tensor) -> Tensor:
+        return v_j + self._edge_heads(features)
 
     @property
     def _pyg_flattens_batches(self) -> bool:
