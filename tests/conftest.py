@@ -26,6 +26,8 @@ KERNELS = [
     "attention",
     "attention_backward",
     "evaluate",
+    "typed_spmm",
+    "typed_outer",
 ]
 
 
@@ -80,6 +82,13 @@ def accelerator(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _fuse_small_calls(request, monkeypatch):
+    """Most tests use small graphs, and are about the kernels."""
+    if request.path.parent.name == "nn" and not request.node.get_closest_marker("real_thresholds"):
+        monkeypatch.setattr("sparsegnn.nn.compiled._LEAST_FUSED", 0)
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from sparsegnn.compat.modes import (
     without_functorch,
 )
 from sparsegnn.compat.modules import ObservingModule, has_global_hooks, has_own_hooks, submodule
+from sparsegnn.compat.profiling import memory_changes
 from sparsegnn.compat.tensors import (
     is_batched,
     is_batched_gradient,
@@ -44,6 +45,7 @@ __all__ = [
     "is_batched",
     "is_batched_gradient",
     "is_zero_tensor",
+    "memory_changes",
     "operator_hook",
     "outside_transient_modes",
     "portable",

@@ -37,13 +37,13 @@ def swap(a: Tensor, b: Tensor) -> bool:
     return True
 
 
-def pop_mode(kind: type) -> Any:
-    """Leave the innermost function mode and return it, if it is of this `kind`. `push_mode` enters it again."""
+def innermost_mode() -> Any:
+    """The function mode that sees calls first, or None."""
     depth = torch._C._len_torch_function_stack()
-    is_innermost = depth and type(torch._C._get_function_stack_at(depth - 1)) is kind
-    return torch._C._pop_torch_function_stack() if is_innermost else None
+    return torch._C._get_function_stack_at(depth - 1) if depth else None
 
 
+pop_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
 push_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
 
 
@@ -65,3 +65,25 @@ def leaves(tree: Any) -> list[Any]:
 def map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
     """`tree` with `function` applied to its leaves of that `kind`."""
     return _pytree.tree_map_only(kind, function, tree)
+
+
+_PROPERTIES = (
+    "shape",
+    "dtype",
+    "device",
+    "ndim",
+    "layout",
+    "requires_grad",
+    "is_cuda",
+    "is_cpu",
+    "is_sparse",
+)
+_METHODS = ("size", "dim", "numel", "nelement", "ndimension", "is_floating_point", "is_complex", "__len__")
+# What can be asked of a tensor without memory.
+METADATA = frozenset(
+    [
+        *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+        *(getattr(Tensor, name) for name in _METHODS),
+        *(torch.numel, torch.is_floating_point, torch.is_complex, torch.result_type),
+    ]
+)

@@ -5,7 +5,7 @@ from sparsegnn.kernels.entries import Csr, Entries
 from sparsegnn.kernels.forking import hold_during_fork
 from sparsegnn.kernels.host import HostBackend
 from sparsegnn.kernels.results import empty, like_entries, like_rows
-from sparsegnn.kernels.sampling import InEdges, Sample, Scratch
+from sparsegnn.kernels.sampling import Draw, Drawn, InEdges, Scratch
 from sparsegnn.kernels.selection import (
     backend_for,
     backend_named,
@@ -16,14 +16,17 @@ from sparsegnn.kernels.selection import (
     use_backend,
 )
 from sparsegnn.kernels.storage import is_wrapper
+from sparsegnn.kernels.typed import Pairs
 
 __all__ = [
     "Backend",
     "Csr",
+    "Draw",
+    "Drawn",
     "Entries",
     "HostBackend",
     "InEdges",
-    "Sample",
+    "Pairs",
     "Scratch",
     "backend_for",
     "backend_named",

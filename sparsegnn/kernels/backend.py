@@ -18,12 +18,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsegnn.compat import without_autocast
 from sparsegnn.formula import Program
 from sparsegnn.kernels import dropout, sampling
 from sparsegnn.kernels.entries import Csr, Entries
 from sparsegnn.kernels.interpreter import evaluate_in_blocks
-from sparsegnn.kernels.sampling import InEdges, Sample, Scratch
+from sparsegnn.kernels.sampling import Draw, Drawn, InEdges, Scratch
 from sparsegnn.kernels.storage import explains_wrappers
+from sparsegnn.kernels.typed import Pairs, TypedEntries, tiles_of
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -99,17 +101,45 @@ class Backend(ABC):
     def _counts(self, entries: Entries) -> Tensor:
         return entries.csr.indptr.diff()
 
-    def sample_neighbors(
+    def gather_ranges(
+        self, x: Tensor, dim: int, starts: np.ndarray, ends: np.ndarray, added: np.ndarray | None
+    ) -> Tensor:
+        """Ranges of x along `dim`, one after another. Range k begins at starts[k], and lands at ends[k] to ends[k + 1].
+
+        `added` [ranges, the size of the dimensions before `dim`] is added to them, for an x of int32 or int64. The
+        arrays are contiguous int64. The ranges have not been checked: one outside x is an IndexError.
+        """
+        sizes = np.diff(ends)
+        if sizes.min() < 0 or starts.min() < 0 or (starts + sizes).max() > x.shape[dim]:
+            raise IndexError(f"a range is outside the {x.shape[dim]} items of its tensor")
+        index = torch.from_numpy(np.arange(ends[-1]) + np.repeat(starts - ends[:-1], sizes))
+        out = x.index_select(dim, index.to(x.device))
+        if added is not None:
+            shape = (*out.shape[: dim + 1], *[1] * (x.dim() - dim - 1))
+            out += torch.from_numpy(np.repeat(added, sizes, 0)).T.reshape(shape).to(out)
+        return out
+
+    # Neighbour sampling, on the host. Nodes are int64.
+
+    def sample_edges(
         self,
         graph: InEdges,
-        seeds: np.ndarray,
-        fanouts: Sequence[int],
-        replace: bool,
-        key: int,
+        frontier: np.ndarray,
+        first: int,
+        limits: np.ndarray | None,
+        draw: Draw,
         scratch: Scratch,
-    ) -> Sample:
-        """Draw `fanouts[k]` edges, or all for -1, into each node that hop k starts from. All on the host."""
-        return sampling.sample_neighbors(graph, seeds, fanouts, replace, key, scratch)
+    ) -> Drawn:
+        """Draw edges into each node of `frontier`, none later than its limit. Targets count from `first`."""
+        return sampling.sample_edges(graph, frontier, first, limits, draw)
+
+    def number_nodes(self, known: list[np.ndarray], found: np.ndarray, scratch: Scratch | None) -> np.ndarray:
+        """Replace each of `found` by its place among the `known` nodes and then the new ones, and return those.
+
+        New nodes count in the order of their first appearance. With a `scratch`, whose places are those of the known
+        nodes, they are nodes of a graph. Without one they are any numbers from 0.
+        """
+        return sampling.number_nodes(known, found)
 
     # Products. With scales, entry e = (i, j) has the coefficient row_scale[i] * values[e] * col_scale[j].
 
@@ -152,6 +182,42 @@ class Backend(ABC):
         return (
             self.sddmm(entries, grad, x, row_scale, col_scale),
             self.spmm(entries.T, values, grad, col_scale, row_scale),
+        )
+
+    # Typed products. Features are [rows, B, K], for B diagonal blocks, and float32 or float64. By default the pairs'
+    # sums are stored and multiplied in padded tiles, so the number of calls does not depend on that of the types.
+
+    def typed_spmm(
+        self, entries: Entries, typed: TypedEntries, values: Tensor | None, x: Tensor, weight: Tensor
+    ) -> tuple[Tensor]:
+        """out[i] = the sum of values[e] * x[j] @ weight[type of e], for a weight [R, B, K, F]: [N, B, F]."""
+        pairs = typed.pairs
+        tiles = tiles_of(pairs.types, x.shape[2])
+        with without_autocast(x.device.type):
+            mapped = tiles.padded(self._pair_sums(pairs, values, x)) @ weight.index_select(0, tiles.types)
+        (_, blocks, _, width), slots = weight.shape, tiles.pairs.numel()
+        by_pair = mapped.transpose(1, 2).reshape(slots, blocks * width).index_select(0, tiles.slots)
+        return (self.spmm(pairs.rows, None, by_pair).reshape(entries.shape[0], blocks, width),)
+
+    def typed_outer(
+        self, entries: Entries, typed: TypedEntries, values: Tensor | None, x: Tensor, y: Tensor
+    ) -> tuple[Tensor]:
+        """out[r] = the sum of values[e] * outer(x[j], y[i]) over the entries of type r: [R, B, K, F]."""
+        pairs = typed.pairs
+        tiles = tiles_of(pairs.types, x.shape[2])
+        sums, rows = (
+            tiles.padded(self._pair_sums(pairs, values, x)),
+            tiles.padded(y.index_select(0, pairs.rows.row)),
+        )
+        with without_autocast(x.device.type):
+            parts = sums.mT @ rows
+        zeros = parts.new_zeros(pairs.types.shape[0], *parts.shape[1:])
+        return (zeros.index_put((tiles.types,), parts, accumulate=True),)  # which adds in one order on a GPU
+
+    def _pair_sums(self, pairs: Pairs, values: Tensor | None, x: Tensor) -> Tensor:
+        rows, blocks, width = x.shape  # batched gradients have no `flatten`
+        return self.spmm(pairs.entries, values, x.reshape(rows, blocks * width)).reshape(
+            pairs.rows.nnz, blocks, width
         )
 
     # Formulas

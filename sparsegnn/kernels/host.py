@@ -12,7 +12,8 @@ from sparsegnn.kernels.entries import Csr, Entries
 class HostBackend(Backend):
     """A backend with dense kernels and sparse-sparse algebra. The rules of `Backend` hold here too."""
 
-    has_fast_matmul: bool  # whether `matmul` can beat BLAS on this CPU
+    has_fast_matmul: bool  # whether `matmul` is as fast as BLAS, so that it gains on a large result's memory
+    has_faster_matmul: bool  # whether it and `transposed_matmul` beat BLAS even within the cache
 
     @abstractmethod
     def matmul(self, a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
@@ -29,6 +30,30 @@ class HostBackend(Backend):
     @abstractmethod
     def dropout(self, x: Tensor, seed: int, p: float) -> Tensor:
         """Zero each number with probability p and rescale the rest. The mask depends on the seed and the shape."""
+
+    @abstractmethod
+    def dropout_at(self, entries: Entries, values: Tensor, seed: int, p: float) -> Tensor:
+        """`values` under the mask that `dropout` draws for the dense matrix in which they stand at `entries`."""
+
+    @abstractmethod
+    def nonzeros(self, x: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor] | None:
+        """The int32 rows and columns and the values of a matrix's non-zeros, in order.
+
+        It is None if there are more than `most`, or if one is not finite.
+        """
+
+    # Groups. The int64 `index` has not been checked: one out of range is an IndexError. F is at least 1.
+
+    @abstractmethod
+    def reduce_groups(self, x: Tensor, index: Tensor, groups: int, kind: str) -> tuple[Tensor, Tensor]:
+        """The "sum", "max" or "min" of the rows of x [N, F] with each index, or 0 for none: [groups, F].
+
+        Beside an extremum stands the number of rows that equal it, or NaN if it is NaN.
+        """
+
+    @abstractmethod
+    def gather_groups(self, x: Tensor, index: Tensor, gate: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """x[index] for x [groups, F]; with a gate (own, best), times whether `own` equals best[index]."""
 
     @abstractmethod
     def transposed(self, x: Tensor) -> Tensor:

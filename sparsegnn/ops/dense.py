@@ -1,6 +1,6 @@
 """Dense operators with a faster eager CPU kernel. Anywhere else they are torch's own."""
 
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -8,7 +8,9 @@ from torch import Tensor
 from sparsegnn.compat import is_batched_gradient, outside_transient_modes, tracing, under_functorch, unwrapped
 from sparsegnn.kernels import chosen, has_host_backend, host_backend, is_wrapper
 from sparsegnn.ops.attention import draw_seed
+from sparsegnn.ops.nonzeros import Nonzeros
 from sparsegnn.ops.routing import differentiable, needs_plain_torch
+from sparsegnn.ops.spmm import scaled_spmm
 
 _LEAST_PRODUCT = 1 << 19  # multiply-adds, in whole registers; below that the call costs more than it saves
 _LEAST_ROWS = 512
@@ -27,11 +29,25 @@ def _is_eager_cpu(x: Tensor) -> bool:
     )
 
 
-def dropout(x: Tensor, p: float) -> Tensor:
-    """Training-mode dropout. On the CPU it stores no mask: backward draws it again."""
-    if p == 0 or not _is_eager_cpu(x):
+@overload
+def dropout(x: Tensor, p: float, torch_masks: bool = False) -> Tensor: ...
+@overload
+def dropout(x: Nonzeros, p: float) -> Nonzeros: ...
+@overload
+def dropout(x: Nonzeros, p: float, torch_masks: bool) -> Tensor | Nonzeros: ...
+def dropout(x: Tensor | Nonzeros, p: float, torch_masks: bool = False) -> Tensor | Nonzeros:
+    """Training-mode dropout. On the CPU it stores no mask, unless it is to be torch's: backward draws it again."""
+    if isinstance(x, Nonzeros):
+        if not torch_masks:
+            return x.dropped(_seed(p), p) if p else x
+        x = x.to_dense()
+    if p == 0 or torch_masks or not _is_eager_cpu(x):
         return torch.nn.functional.dropout(x, p)
-    return _dropout(x, int(draw_seed(p, x.device)), float(p))  # type: ignore[arg-type]
+    return _dropout(x, _seed(p), float(p))
+
+
+def _seed(p: float) -> int:
+    return int(draw_seed(p, torch.device("cpu")))  # type: ignore[arg-type]
 
 
 def _dropout_forward(ctx: Any, x: Tensor, seed: int, p: float) -> Tensor:
@@ -53,10 +69,11 @@ def _dropout_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
 _dropout = differentiable("dropout", _dropout_forward, _dropout_backward)
 
 
-def linear(x: Tensor, weight: Tensor, addend: Tensor | None = None) -> Tensor:
+def linear(x: Tensor | Nonzeros, weight: Tensor, addend: Tensor | None = None) -> Tensor:
     """x @ weight.T + addend, where addend is a bias or has the shape of the result."""
-    if _suits_kernel(x, weight, addend):
-        return _linear(x, weight, addend)
+    if (out := linear_on_kernel(x, weight, addend)) is not None:
+        return out
+    x = x.to_dense() if isinstance(x, Nonzeros) else x
     if addend is None or addend.dim() == 1:
         return torch.nn.functional.linear(x, weight, addend)
     if x.dim() == addend.dim() == 2 and x.dtype == addend.dtype and addend.shape[0] == x.shape[0]:
@@ -64,24 +81,29 @@ def linear(x: Tensor, weight: Tensor, addend: Tensor | None = None) -> Tensor:
     return torch.nn.functional.linear(x, weight) + addend
 
 
-def linear_on_kernel(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    """`linear` if our kernel is the faster, and else None."""
-    return _linear(x, weight, bias) if is_tall(x) and _suits_kernel(x, weight, bias) else None
+def linear_on_kernel(x: Tensor | Nonzeros, weight: Tensor, addend: Tensor | None = None) -> Tensor | None:
+    """`linear` if one of our kernels is faster than torch's, and else None."""
+    if not isinstance(x, Nonzeros):
+        return _linear(x, weight, addend) if _suits_kernel(x, weight, addend) else None
+    if not (weight.dim() == 2 and weight.shape[1] == x.shape[1] and _fit(x, weight, addend, x.dtype)):
+        return None
+    return scaled_spmm(x.structure, x.values, transpose(weight), addend=addend)
 
 
-def is_tall(x: object) -> bool:
-    """Whether x is a plain tensor on the CPU with enough rows for the kernel."""
-    return type(x) in _PLAIN and _has_kernel_rows(x)
+def _fit(x: Tensor | Nonzeros, weight: Tensor, addend: Tensor | None, dtype: torch.dtype) -> bool:
+    """Whether `weight` and `addend` are plain tensors of `dtype` on the CPU, and `addend` has a valid shape."""
+    if addend is not None and addend.shape not in (weight.shape[:1], (x.shape[0], weight.shape[0])):
+        return False
+    return _is_plain(weight, dtype) and (addend is None or _is_plain(addend, dtype))
 
 
-def _has_kernel_rows(x: Any) -> bool:
-    return (
-        x.is_cpu
-        and x.layout is torch.strided
-        and not x.is_nested
-        and x.dim() > 1
-        and x.shape[0] >= _LEAST_ROWS
-    )
+def _is_plain(x: Tensor, dtype: torch.dtype) -> bool:
+    return type(x) in _PLAIN and x.dtype is dtype and x.is_cpu and x.layout is torch.strided
+
+
+def _beats_blas(rows: int, inner: int, width: int) -> bool:
+    kernels = host_backend()
+    return kernels.has_faster_matmul or (kernels.has_fast_matmul and rows * max(inner, width) >= _LEAST_SUM)
 
 
 def _suits_kernel(x: Tensor, weight: Tensor, addend: Tensor | None) -> bool:
@@ -90,19 +112,15 @@ def _suits_kernel(x: Tensor, weight: Tensor, addend: Tensor | None) -> bool:
     (rows, inner), (width, depth) = x.shape, weight.shape
     return (
         _is_eager_cpu(x)
+        and rows >= max(4 * width, _LEAST_ROWS)
         and chosen.name in ("", "cpu")
         and rows * max(inner, 16) * max(width, 16) >= _LEAST_PRODUCT
-        and rows >= max(4 * width, _LEAST_ROWS)
         and depth == inner
         and inner * width <= _MOST_WEIGHTS
-        and host_backend().has_fast_matmul
+        and _beats_blas(rows, inner, width)
         and not torch.is_autocast_enabled("cpu")
-        and (addend is None or addend.shape in ((width,), (rows, width)))
-        and all(
-            t is None
-            or (t.dtype is torch.float32 and t.is_cpu and type(t) in _PLAIN and t.layout is torch.strided)
-            for t in (x, weight, addend)
-        )
+        and _is_plain(x, torch.float32)
+        and _fit(x, weight, addend, torch.float32)
     )
 
 
@@ -128,7 +146,10 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     else:
         grad = grad.contiguous()
         d_x = None if weight is None else host_backend().matmul(grad, weight)
-        d_weight = None if x is None else host_backend().transposed_matmul(grad, x)
+        if x is not None and host_backend().has_faster_matmul:
+            d_weight = host_backend().transposed_matmul(grad, x)
+        else:
+            d_weight = None if x is None else grad.T @ x
     d_addend = None
     if need_addend:
         d_addend = grad.sum(0) if ctx.is_bias else grad
@@ -165,6 +186,8 @@ _add = differentiable("add", _add_forward, _add_backward)
 
 def transpose(x: Tensor) -> Tensor:
     """x.T for a kernel that needs it contiguous, and whose gradient an optimiser needs contiguous again."""
+    if x.stride(0) == 1:
+        return x.T
     if _is_eager_cpu(x) and x.numel() >= _LEAST_TRANSPOSE and x.dtype is torch.float32 and type(x) in _PLAIN:
         return _transpose(x) if x.requires_grad and torch.is_grad_enabled() else host_backend().transposed(x)
     return x.T

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from sparsegnn.compat import capturing, outside_transient_modes
+from sparsegnn.compat import capturing, outside_transient_modes, unwrapped
 from sparsegnn.kernels import Csr, backend_for
 from sparsegnn.pattern.streams import Streams, has_streams
 
@@ -122,14 +122,14 @@ class Structure:
         return torch.nonzero_static(off, size=self.nnz - self.memo.loops)[:, 0]
 
     def without_loops(self, kept: Tensor | None = None) -> "Structure":
-        """The entries off the diagonal, in order. `kept` matters to `Traced` only."""
+        """The entries off the diagonal, in order. `kept` is `off_diagonal()`, if the caller has it."""
         if not self.may_have_loops:
             return self
         if self.flipped:
             return self.T.without_loops().T
 
         def build() -> Structure:
-            off = self.off_diagonal()
+            off = self.off_diagonal() if kept is None else unwrapped(kept)
             return Structure.of(
                 self.row.index_select(0, off), self.col.index_select(0, off), self.shape, loops=0
             )

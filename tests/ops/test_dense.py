@@ -6,7 +6,7 @@ from layer_cases import LAYERS, WIDTH, call, twins
 from oracles import assert_matches
 
 from sparsegnn import nn
-from sparsegnn.kernels.cpu.simd.registers import REGISTER_BYTES
+from sparsegnn.kernels import host_backend
 from sparsegnn.nn.linear import affine
 from sparsegnn.ops import dense
 from sparsegnn.sparse import from_torch_sparse
@@ -47,6 +47,13 @@ def test_sparse_features():
         nn.Dropout(2)
 
 
+@pytest.fixture
+def all_dense_kernels(monkeypatch):
+    """Whether or not they are the faster on this CPU."""
+    monkeypatch.setattr(host_backend(), "has_faster_matmul", True)
+
+
+@pytest.mark.usefixtures("all_dense_kernels")
 @pytest.mark.parametrize(
     ("rows", "inner", "width"), [(1001, 64, 64), (4001, 100, 7), (9000, 3, 150), (701, 301, 16)]
 )
@@ -56,9 +63,10 @@ def test_linear_kernel(rows, inner, width, addend):
     inputs = [torch.randn(shape) for shape in [(rows, inner), (width, inner), *extra]]
     assert_matches(dense.linear, lambda x, weight, addend=0: x @ weight.T + addend, inputs)
     name = dense.linear(inputs[0].requires_grad_(), *inputs[1:]).grad_fn.__class__.__name__
-    assert (name == "sparsegnn_linearBackward") == (REGISTER_BYTES >= 32)
+    assert name == "sparsegnn_linearBackward"
 
 
+@pytest.mark.usefixtures("all_dense_kernels")
 def test_linear_kernel_second_derivative():
     def second(linear):
         return lambda x, w: torch.autograd.grad(linear(x, w).square().sum(), w, create_graph=True)[0]

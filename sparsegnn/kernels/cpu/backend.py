@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,14 +15,18 @@ from sparsegnn.kernels.cpu import generated, programs
 from sparsegnn.kernels.cpu.handwritten import (
     attention,
     dropout,
+    groups,
     gustavson,
     indices,
     matmul,
+    nonzeros,
     products,
+    ranges,
     runs,
     sampling,
     transpose,
 )
+from sparsegnn.kernels.cpu.handwritten import typed as typed_kernels
 from sparsegnn.kernels.cpu.runtime.abi import counters
 from sparsegnn.kernels.cpu.runtime.threads import Grid, blocks_for
 from sparsegnn.kernels.cpu.simd.registers import REGISTER_BYTES
@@ -31,6 +36,7 @@ from sparsegnn.kernels.cpu.value_cache import in_csr_order
 from sparsegnn.kernels.entries import Csr, Entries
 from sparsegnn.kernels.host import HostBackend
 from sparsegnn.kernels.results import empty, like_entries, like_rows
+from sparsegnn.kernels.typed import TypedEntries
 
 Maybe = Tensor | None
 
@@ -61,10 +67,16 @@ class Cpu(HostBackend):
 
     name = "cpu"
     has_fast_matmul = REGISTER_BYTES >= 32  # on Arm, BLAS may have a matrix unit to itself
+    has_faster_matmul = REGISTER_BYTES >= 64
 
     transposed_matmul = staticmethod(matmul.transposed_matmul)
     matmul = staticmethod(matmul.matmul)
+    dropout_at = staticmethod(dropout.dropout_at)
     dropout = staticmethod(dropout.dropout)
+
+    nonzeros = staticmethod(nonzeros.nonzeros)
+    reduce_groups = staticmethod(groups.reduce_groups)
+    gather_groups = staticmethod(groups.gather_groups)
     run_length = staticmethod(runs.run_length)
     run_union = staticmethod(runs.run_union)
     run_intersection = staticmethod(runs.run_intersection)
@@ -74,7 +86,8 @@ class Cpu(HostBackend):
     product_entries = staticmethod(gustavson.product_entries)
     product_values = staticmethod(gustavson.product_values)
     product_left_gradient = staticmethod(gustavson.product_left_gradient)
-    sample_neighbors = staticmethod(sampling.sample_neighbors)
+    sample_edges = staticmethod(sampling.sample_edges)
+    number_nodes = staticmethod(sampling.number_nodes)
 
     def accepts(self, device: torch.device) -> bool:
         return device.type == "cpu"
@@ -84,6 +97,13 @@ class Cpu(HostBackend):
 
     def add(self, x: Tensor, addend: Tensor) -> Tensor:
         return torch.add(x, addend, out=empty(x.shape, x.dtype))
+
+    def gather_ranges(
+        self, x: Tensor, dim: int, starts: np.ndarray, ends: np.ndarray, added: np.ndarray | None
+    ) -> Tensor:
+        if x.requires_grad or x.is_complex() or x.is_quantized or not x.is_contiguous():
+            return super().gather_ranges(x, dim, starts, ends, added)
+        return ranges.gather_ranges(x, dim, starts, ends, added)
 
     def copy_indices(
         self, row: Tensor, col: Tensor, shape: tuple[int, int]
@@ -160,6 +180,16 @@ class Cpu(HostBackend):
         d_values, d_x = like_entries(entries, x), empty(x.shape, _written_dtype(x))
         _product(entries.T, grad, col_scale, row_scale, out=d_x, values=values, dots=d_values, sddmm_lhs=x)
         return d_values, _rounded(d_x, x)
+
+    def typed_spmm(
+        self, entries: Entries, typed: TypedEntries, values: Maybe, x: Tensor, weight: Tensor
+    ) -> tuple[Tensor]:
+        return (typed_kernels.typed_spmm(typed.pairs, values, x, weight),)
+
+    def typed_outer(
+        self, entries: Entries, typed: TypedEntries, values: Maybe, x: Tensor, y: Tensor
+    ) -> tuple[Tensor]:
+        return (typed_kernels.typed_outer(typed.pairs, values, x, y),)
 
     def generates(self, program: Program) -> bool:
         return generated.is_worthwhile(program.origin)

@@ -282,7 +282,7 @@ def _dropout(tape: Tape, input: Any, p: float = 0.5, training: bool = True, inpl
     value = as_edges(tape, input)
     if not training or p == 0:
         return input
-    require(value.dtype in FLOATS)
+    require(value.dtype in FLOATS and not tape.torch_masks)
     keep = tape.operands.keep(draw_seed(p, tape.device), p, value.expr.shape)
     return value._replace(expr=value.expr * (keep * tape.operands.scalar(rescale(p))))
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from sparsegnn.compat import subclasses, tracing, under_functorch
+from sparsegnn.compat import inside_compiled_call, subclasses, tracing, under_functorch
 from sparsegnn.formula import EDGE
 from sparsegnn.formula import expression as e
+from sparsegnn.ops.nonzeros import Unwritten, make_dense
 from sparsegnn.ops.recorder.rules import RULES, Rule, Unknown, hollow, require
-from sparsegnn.ops.recorder.stand_in import METADATA, StandIn, Value, make_real, stand_ins_among
+from sparsegnn.ops.recorder.stand_in import StandIn, Value, make_real, stand_ins_among
 from sparsegnn.ops.recorder.tape import Context, Tape
 
 _OPERATORS = (
@@ -65,12 +66,16 @@ class Recording(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if inside_compiled_call():  # of a module that the recorded code calls
+            return func(*args, **kwargs)
         has_stand_ins = StandIn in types
-        if func in METADATA:
+        if func in subclasses.METADATA:
             if not has_stand_ins:
                 return func(*args, **kwargs)
             with subclasses.ignoring_overrides():
                 return func(*args, **kwargs)
+        if Unwritten in types:
+            make_dense(args, kwargs)
         rule = RULES.get(func)
         if rule is not None and (has_stand_ins or rule.starts):
             try:
@@ -80,9 +85,13 @@ class Recording(TorchFunctionMode):
         if has_stand_ins:
             for stand_in in stand_ins_among(args, kwargs):
                 make_real(stand_in, _label(func))
+        self.before_call(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def before_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Keep what formulas read of the real tensors that this call writes to."""
         for written in _written(getattr(func, "__name__", ""), args, kwargs):
             self.tape.before_write(written)
-        return func(*args, **kwargs)
 
     def _follow(self, rule: Rule, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tape, target = self.tape, args[0]
@@ -151,5 +160,7 @@ def _written(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         return subclasses.leaves(kwargs["out"])
     is_method = name.endswith("_") and not name.endswith("__")
     if is_method or name in _WRITING_OPERATORS or kwargs.get("inplace"):
-        return subclasses.leaves(args[:1])
-    return []
+        return subclasses.leaves(args[:1] or list(kwargs.values())[:1])
+    if name in ("batch_norm", "instance_norm"):  # their running statistics
+        return [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]
+    return list(args[:2]) if kwargs.get("max_norm") is not None else []  # an embedding's table

@@ -71,7 +71,7 @@ class StandIn(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Outside its recording, as on another thread, a stand-in becomes real."""
-        if func not in METADATA:
+        if func not in subclasses.METADATA:
             for stand_in in stand_ins_among(args, kwargs):
                 make_real(stand_in, func.__name__)
         with subclasses.ignoring_overrides():
@@ -99,25 +99,3 @@ def make_real(x: Any, cause: str) -> None:
 def stand_ins_among(args: Any, kwargs: Any) -> list[StandIn]:
     """The stand-ins in a call's arguments."""
     return [x for x in subclasses.leaves((args, kwargs)) if type(x) is StandIn]
-
-
-_PROPERTIES = (
-    "shape",
-    "dtype",
-    "device",
-    "ndim",
-    "layout",
-    "requires_grad",
-    "is_cuda",
-    "is_cpu",
-    "is_sparse",
-)
-_METHODS = ("size", "dim", "numel", "nelement", "ndimension", "is_floating_point", "is_complex", "__len__")
-# What can be asked of a stand-in as it is.
-METADATA = frozenset(
-    [
-        *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
-        *(getattr(Tensor, name) for name in _METHODS),
-        *(torch.numel, torch.is_floating_point, torch.is_complex, torch.result_type),
-    ]
-)

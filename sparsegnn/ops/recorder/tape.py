@@ -9,7 +9,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from sparsegnn.compat import autocast_dtype, subclasses, without_autocast
+from sparsegnn.compat import autocast_dtype, subclasses, under_functorch, without_autocast
 from sparsegnn.formula import EDGE, Expr
 from sparsegnn.formula import expression as e
 from sparsegnn.ops.generated import Run
@@ -46,17 +46,21 @@ class Tape:
         copies: Whether backward must not read the caller's node tensors, as it would not after real gathers.
         escaped: Returns the objects that will outlive the recording, or None if any may. Stand-ins among them
             become real before others do, so that gradients flow through them.
+        torch_masks: Whether dropout is left to torch.
     """
 
     def __init__(
-        self, sides: Sides, copies: bool = False, escaped: Callable[[], Iterable[object] | None] = tuple
+        self,
+        sides: Sides,
+        copies: bool = False,
+        escaped: Callable[[], Iterable[object] | None] = tuple,
+        torch_masks: bool = False,
     ) -> None:
+        self.torch_masks = torch_masks
         self.sides, self.device, self.operands = sides, sides.device, Operands(sides.device)
         self.device_type = sides.device.type
         self.context = Context.now(self.device_type)
-        self.causes: list[
-            tuple[str, tuple[int, ...]]
-        ] = []  # each real row per edge: what needed it, its shape
+        self.causes: list[tuple[str, e.Shape]] = []  # for each real row per edge: what needed it, its shape
         self.methods: list[str] = []  # how the formulas ran
         self._copies, self._escaped = copies, escaped
         self._stand_ins: list[ref[StandIn]] = []
@@ -71,6 +75,10 @@ class Tape:
             and x.device == self.device
             and x.numel() > 0
         )
+
+    def is_idle(self) -> bool:
+        """Whether no stand-in is alive."""
+        return not any(type(weak()) is StandIn for weak in self._stand_ins)
 
     def shape_of(self, value: Value) -> tuple[int, ...]:
         """The shape of the tensor that `value` stands for."""
@@ -115,7 +123,8 @@ class Tape:
 
     def before_write(self, x: Any) -> None:
         """Keep what formulas read of the real tensor x, which is about to change."""
-        if type(x) in PLAIN_TYPES and x.layout is torch.strided:
+        # A `torch.func` transform cannot write to the tensors outside it.
+        if type(x) in PLAIN_TYPES and x.layout is torch.strided and not under_functorch():
             with self._in_own_context():
                 self.operands.before_write(x)
                 self.sides.before_write(x)
@@ -222,7 +231,9 @@ class Tape:
     def _in_own_context(self) -> Iterator[None]:
         then, now = self.context, Context.now(self.device_type)
         with subclasses.ignoring_modes(), ExitStack() as stack:
-            if now.grad != then.grad:
+            if then.grad and torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(False))
+            if torch.is_grad_enabled() != then.grad:
                 stack.enter_context(torch.set_grad_enabled(then.grad))
             if now.autocast is not None:
                 stack.enter_context(torch.autocast(self.device_type, enabled=False))

@@ -98,9 +98,11 @@ def _columns() -> Callable[..., None]:
                 k = a_index[p]
                 for q in range(np.int64(b_indptr[k]), np.int64(b_indptr[k + 1])):
                     j = np.int64(b_index[q])
-                    bits[bottom + (j >> 6)] |= 1 << (j & 63)
-                    bits[middle + (j >> 12)] |= 1 << (j >> 6 & 63)
-                    bits[top + (j >> 18)] |= 1 << (j >> 12 & 63)
+                    marks = bits[bottom + (j >> 6)]
+                    bits[bottom + (j >> 6)] = marks | 1 << (j & 63)
+                    if not marks:  # else each term would wait for the last one's store to the same summary
+                        bits[middle + (j >> 12)] |= 1 << (j >> 6 & 63)
+                        bits[top + (j >> 18)] |= 1 << (j >> 12 & 63)
             count = 0
             for t in range(words if a_indptr[row] < a_indptr[row + 1] else 0):
                 high = bits[top + t]

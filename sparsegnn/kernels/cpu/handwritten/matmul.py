@@ -14,18 +14,10 @@ from torch import Tensor
 from sparsegnn.kernels.cpu.runtime.abi import Floats
 from sparsegnn.kernels.cpu.runtime.kernel import kernel_factory
 from sparsegnn.kernels.cpu.runtime.threads import Grid
-from sparsegnn.kernels.cpu.simd.registers import REGISTER_BYTES
-from sparsegnn.kernels.cpu.simd.vector import (
-    fma,
-    load,
-    load_or,
-    store,
-    zeros,
-)
+from sparsegnn.kernels.cpu.simd.vector import zeros
+from sparsegnn.kernels.cpu.templates.products import TILE, add_products
 from sparsegnn.kernels.results import empty
 
-_ROWS = 6  # accumulated at once; with the widest tile they fill the registers
-_TILE = 64 if REGISTER_BYTES == 64 else 16
 _RUN = 96  # rows of the tall operands that stay in the first-level cache
 _MAX_PARTS = 64
 
@@ -54,29 +46,10 @@ def _product(tile_width: int, transposed: bool) -> Callable[..., None]:
                 row_step, step = inner, 1
                 base = 0
             for start in range(begin, end, tile_width):
-                place = base + start
-                for r0 in range(top, bottom, _ROWS):
-                    # Past the last row, that row is computed and stored again.
-                    r1, r2, r3 = min(r0 + 1, bottom - 1), min(r0 + 2, bottom - 1), min(r0 + 3, bottom - 1)
-                    r4, r5 = min(r0 + 4, bottom - 1), min(r0 + 5, bottom - 1)
-                    t0 = load_or(addend, place + r0 * addend_stride, tile, tile)
-                    t1 = load_or(addend, place + r1 * addend_stride, tile, tile)
-                    t2 = load_or(addend, place + r2 * addend_stride, tile, tile)
-                    t3 = load_or(addend, place + r3 * addend_stride, tile, tile)
-                    t4 = load_or(addend, place + r4 * addend_stride, tile, tile)
-                    t5 = load_or(addend, place + r5 * addend_stride, tile, tile)
-                    for k in range(first_term, last_term):
-                        factors = load(b, k * width + start, tile)
-                        at = k * step
-                        t0, t1 = fma(factors, a[r0 * row_step + at], t0), fma(factors, a[r1 * row_step + at], t1)
-                        t2, t3 = fma(factors, a[r2 * row_step + at], t2), fma(factors, a[r3 * row_step + at], t3)
-                        t4, t5 = fma(factors, a[r4 * row_step + at], t4), fma(factors, a[r5 * row_step + at], t5)
-                    store(out, place + r0 * width, t0)
-                    store(out, place + r1 * width, t1)
-                    store(out, place + r2 * width, t2)
-                    store(out, place + r3 * width, t3)
-                    store(out, place + r4 * width, t4)
-                    store(out, place + r5 * width, t5)
+                add_products(
+                    tile, top, bottom, first_term, last_term, out, base + start, None, width, addend, addend_stride,
+                    a, 0, row_step, step, b, start, None, width,
+                )
 
     return kernel
 # fmt: on
@@ -85,8 +58,8 @@ def _product(tile_width: int, transposed: bool) -> Callable[..., None]:
 @cache
 def _spans(width: int) -> list[tuple[int, int, int]]:
     """The width of a tile and the columns that it covers: whole tiles, then a narrower one."""
-    rest = width % _TILE
-    return [span for span in [(_TILE, 0, width - rest), (rest, width - rest, width)] if span[1] < span[2]]
+    rest = width % TILE
+    return [span for span in [(TILE, 0, width - rest), (rest, width - rest, width)] if span[1] < span[2]]
 
 
 def _run(

@@ -1,107 +1,130 @@
-"""Uniform neighbour sampling. A batch costs time in proportion to itself, not to the graph.
+"""Neighbour sampling. A batch costs time in proportion to itself, not to the graph.
 
-The kernels do not branch on random data, nor store to an address that waits on a cache miss, so their misses
-overlap.
+The kernels avoid branches on random data, and stores to an address that waits on a cache miss, so that their
+misses overlap. Arrays are NumPy's, which are cheaper than tensors to make and to slice.
 """
 
-from collections.abc import Callable, Sequence
-from typing import no_type_check
+from collections.abc import Callable
+from typing import Any, no_type_check
 
 import numpy as np
 import torch
 from numba.extending import register_jitable
 from numpy import uint64
 
-from sparsegnn.kernels.cpu.runtime.abi import Int32s, Int64s, Integers, counters
+from sparsegnn.kernels.cpu.runtime.abi import Floats, Int32s, Int64s, Integers, address_of, counters
 from sparsegnn.kernels.cpu.runtime.kernel import kernel_factory
 from sparsegnn.kernels.cpu.runtime.threads import Grid
-from sparsegnn.kernels.cpu.simd.vector import (
-    entry_at,
-)
-from sparsegnn.kernels.sampling import GAMMA, MULTIPLIERS, InEdges, Sample, Scratch
+from sparsegnn.kernels.cpu.simd.vector import entry_at
+from sparsegnn.kernels.cpu.templates.search import first_above
+from sparsegnn.kernels.sampling import GAMMA, MULTIPLIERS, Draw, Drawn, InEdges, Scratch, check_count
 
 _RUN = 16  # rows this short are written as one block of fixed length, which spares a mispredicted branch
+_CHUNK = 1024  # edges, which stay in the first-level cache between two loops
+_EDGE_WORK = 128  # an edge's cache misses, in numbers that a streaming kernel would move meanwhile
+_ATTEMPTS = 4  # at a weighted draw that is no repeat, before the row is scanned instead
 
 
-def sample_neighbors(
-    graph: InEdges, seeds: np.ndarray, fanouts: Sequence[int], replace: bool, key: int, scratch: Scratch
-) -> Sample:
-    """See `Backend.sample_neighbors`. Arrays are NumPy's, which are cheaper to make and to slice."""
-    as_tensor = torch.from_numpy
-    indptr, indices = as_tensor(graph.indptr), as_tensor(graph.indices)
-    order = None if graph.order is None else as_tensor(graph.order)
-    places, taken = as_tensor(scratch.places), as_tensor(scratch.taken)
-    state = as_tensor(np.array([key], uint64))
-    total, total_address = counters(1)
-
-    nodes = seeds.astype(np.int64)
-    scratch.places[nodes] = np.arange(1, len(nodes) + 1)
-    nodes_per_hop, edges_per_hop = [len(nodes)], []
-    source = target = edges = np.empty(0, np.int64)
-    for fanout in fanouts:
-        known, done = len(nodes), len(edges)
-        first = known - nodes_per_hop[-1]
-        frontier = Grid(rows=known - first)
-        repeat = replace and fanout >= 0
-        rows = as_tensor(np.empty((frontier.rows, 3), np.uint32))
-        _count().launch(
-            frontier,
-            indptr=indptr, frontier=as_tensor(nodes[first:]), fanout=fanout, repeat=repeat,
-            rows=rows, total=total_address,
-        )  # fmt: skip
-        count = total[0]
-
-        source, target, edges = (_grown(array, count + _RUN) for array in (source, target, edges))
-        positions = as_tensor(edges[done:])
+def sample_edges(
+    graph: InEdges, frontier: np.ndarray, first: int, limits: np.ndarray | None, draw: Draw, scratch: Scratch
+) -> Drawn:
+    """See `Backend.sample_edges`."""
+    size, repeat = len(frontier), draw.replace and draw.fanout >= 0
+    blocks = min(4 * torch.get_num_threads(), size // 64 + 1)
+    rows, (totals, totals_address) = np.empty((size, 3), np.int32), counters(blocks)
+    _count().launch(
+        Grid(size, blocks, size * _EDGE_WORK), indptr=address_of(graph.indptr), frontier=address_of(frontier),
+        times=None if limits is None else address_of(graph.times), limits=address_of(limits),
+        fanout=draw.fanout, repeat=repeat, latest=draw.latest, rows=address_of(rows), totals=totals_address,
+    )  # fmt: skip
+    count = sum(totals)
+    check_count(count)
+    if len(scratch.taken) < blocks * graph.max_degree:
+        scratch.taken = np.zeros(blocks * graph.max_degree, np.uint8)
+    whole = Drawn(*[np.empty(draw.room + count, np.int64) for _ in Drawn._fields])
+    drawn = Drawn(*[numbers[draw.room :] for numbers in whole])
+    if count:
         _choose().launch(
-            frontier,
-            rows=rows, repeat=repeat, state=state, taken=taken, first_target=first,
-            positions=positions, target=as_tensor(target[done:]),
+            Grid(size, blocks, count * _EDGE_WORK), rows=address_of(rows), totals=totals_address,
+            repeat=repeat, key=draw.key,
+            weights=address_of(graph.weights), running=address_of(graph.running),
+            taken=address_of(scratch.taken), max_degree=graph.max_degree,
+            indices=address_of(graph.indices), order=address_of(graph.order), first_target=first,
+            targets=address_of(drawn.targets), sources=address_of(drawn.sources), edges=address_of(drawn.edges),
         )  # fmt: skip
-
-        nodes = _grown(nodes, min(count, len(scratch.places)) + 1)
-        _number().launch(
-            Grid(rows=count),
-            indices=indices, order=order, edges=positions, source=as_tensor(source[done:]),
-            places=places, nodes=as_tensor(nodes), known=known, total=total_address,
-        )  # fmt: skip
-        source, target, edges = source[:-_RUN], target[:-_RUN], edges[:-_RUN]
-        nodes = nodes[: total[0]]
-        nodes_per_hop.append(len(nodes) - known)
-        edges_per_hop.append(count)
-    scratch.places[nodes] = 0
-    return Sample(nodes.copy(), source, target, edges, nodes_per_hop, edges_per_hop)
+    return whole
 
 
-def _grown(array: np.ndarray, room: int) -> np.ndarray:
-    grown = np.empty(len(array) + room, array.dtype)
-    grown[: len(array)] = array
-    return grown
+def number_nodes(known: list[np.ndarray], found: np.ndarray, scratch: Scratch | None) -> np.ndarray:
+    """See `Backend.number_nodes`."""
+    count, (total, total_address) = sum(map(len, known)), counters(1)
+    new, keys, old, shift = np.empty(len(found) + 1, np.int64), None, None, 0
+    if scratch is None:  # a hash table that is at most two thirds full
+        bits = ((count + len(found)) * 3 // 2).bit_length()
+        keys, old, shift = np.full(1 << bits, -1), np.concatenate(known), 64 - bits
+        scratch = Scratch(np.zeros(1 << bits, np.uint32))
+    _number().launch(
+        Grid(len(found)), found=address_of(found), known=count, old=address_of(old), keys=address_of(keys),
+        shift=shift, places=address_of(scratch.places), base=scratch.base, new=address_of(new), total=total_address,
+    )  # fmt: skip
+    return new[: total[0]]
 
 
 @register_jitable(inline="always")
-def _draw(counter: uint64, limit: int) -> tuple[uint64, int]:
-    """One step of SplitMix64, and its output scaled into [0, limit)."""
-    counter += uint64(GAMMA)
+def _random_bits(counter: uint64) -> uint64:
     bits = (counter ^ (counter >> uint64(30))) * uint64(MULTIPLIERS[0])
-    bits = (bits ^ (bits >> uint64(27))) * uint64(MULTIPLIERS[1])
-    return counter, int(np.int64(bits >> uint64(11)) * 2.0**-53 * limit)
+    return (bits ^ (bits >> uint64(27))) * uint64(MULTIPLIERS[1])
+
+
+@register_jitable(inline="always")
+def _uniform(counter: uint64) -> float:
+    return np.int64(_random_bits(counter) >> uint64(11)) * 2.0**-53
+
+
+@register_jitable
+@no_type_check
+def _by_weight(
+    weights: Any, running: Any, start: int, degree: int, taken: Any, marks: int, counter: uint64
+) -> int:
+    """A place in the row that is not `taken`, with a chance in proportion to its weight."""
+    stream, low, span = _random_bits(counter), running[start], running[start + degree] - running[start]
+    # The running sums cannot tell weights apart that are tiny beside those of later edges.
+    for _ in range(_ATTEMPTS if span > 1e-3 else 0):
+        stream += uint64(GAMMA)
+        pick = first_above(running, start + 1, start + degree, low + _uniform(stream) * span) - start - 1
+        if not taken[marks + pick]:
+            return pick
+    rest = 0.0
+    for place in range(degree):
+        rest += 0.0 if taken[marks + place] else weights[start + place]
+    rest *= _uniform(stream + uint64(GAMMA))
+    pick = 0
+    for place in range(degree):
+        if not taken[marks + place]:
+            pick, rest = place, rest - weights[start + place]
+            if rest < 0:
+                break
+    return pick
 
 
 # fmt: off
 @kernel_factory
 @no_type_check
 def _count() -> Callable[..., None]:
-    """Fill `rows` [*, 3] with each node's first position, degree and number of draws, and sum the last."""
+    """Fill `rows` [*, 3] with each node's first position, degree and number of draws, and sum the last by block."""
 
     def kernel(
-        block: int, first: int, last: int, indptr: Int32s, frontier: Int64s, fanout: int, repeat: int,
-        rows: Integers, total: Int64s,
+        block: int, first: int, last: int, indptr: Int32s, frontier: Int64s, times: Int64s | None,
+        limits: Int64s | None, fanout: int, repeat: int, latest: int, rows: Int32s, totals: Int64s,
     ) -> None:
         drawn = 0
-        for i in range(last):
-            start = np.int64(indptr[frontier[i]])
-            degree = indptr[frontier[i] + 1] - start
+        for i in range(first, last):
+            start, stop = np.int64(indptr[frontier[i]]), np.int64(indptr[frontier[i] + 1])
+            if times is not None:
+                stop = first_above(times, start, stop, limits[i])
+                if latest and fanout >= 0:
+                    start = max(start, stop - fanout)
+            degree = stop - start
             if fanout < 0:
                 count = degree
             elif repeat:
@@ -110,7 +133,7 @@ def _count() -> Callable[..., None]:
                 count = min(degree, fanout)
             rows[3 * i], rows[3 * i + 1], rows[3 * i + 2] = start, degree, count
             drawn += count
-        total[0] = drawn
+        totals[block] = drawn
 
     return kernel
 
@@ -118,71 +141,98 @@ def _count() -> Callable[..., None]:
 @kernel_factory
 @no_type_check
 def _choose() -> Callable[..., None]:
-    """Draw the positions that each of `rows` asks for. Row i has the target `first_target + i`."""
+    """Draw the edges that each of `rows` asks for, after those of the earlier blocks."""
 
     def kernel(
-        block: int, first: int, last: int, rows: Integers, repeat: int, state: Integers, taken: Integers,
-        first_target: int, positions: Int64s, target: Int64s,
+        block: int, first: int, last: int, rows: Int32s, totals: Int64s, repeat: int, key: int,
+        weights: Floats | None, running: Floats | None, taken: Integers, max_degree: int,
+        indices: Int32s, order: Int32s | None, first_target: int, targets: Int64s, sources: Int64s, edges: Int64s,
     ) -> None:
-        counter = state[0]
-        edge = 0
-        for i in range(last):
+        begin, marks = 0, block * max_degree
+        for earlier in range(block):
+            begin += totals[earlier]
+        edge, end = begin, begin + totals[block]
+        for i in range(first, last):
             start, degree, count = np.int64(rows[3 * i]), np.int64(rows[3 * i + 1]), np.int64(rows[3 * i + 2])
-            for j in range(_RUN):
-                positions[edge + j] = start + j
-            for j in range(_RUN):
-                target[edge + j] = first_target + i
-            for j in range(_RUN, count):
-                positions[edge + j] = start + j
-                target[edge + j] = first_target + i
-            if repeat:
+            written = _RUN if edge + _RUN <= end else 0
+            if written:
+                for j in range(_RUN):
+                    edges[edge + j] = start + j
+                for j in range(_RUN):
+                    targets[edge + j] = first_target + i
+            for j in range(written, count):
+                edges[edge + j], targets[edge + j] = start + j, first_target + i
+            if repeat or count < degree:
+                counter = uint64(key) + uint64(edge) * uint64(GAMMA)
                 for j in range(count):
-                    counter, pick = _draw(counter, degree)
-                    positions[edge + j] = start + pick
-            elif count < degree:  # Floyd's method: a uniform subset in `count` draws, however large the degree
+                    counter += uint64(GAMMA)
+                    if weights is not None:
+                        pick = _by_weight(weights, running, start, degree, taken, marks, counter)
+                        taken[marks + pick] = 1 - repeat
+                    elif repeat:
+                        pick = int(_uniform(counter) * degree)
+                    else:  # Floyd's method: a uniform subset in `count` draws, however large the degree
+                        top = degree - count + j
+                        pick = int(_uniform(counter) * (top + 1))
+                        again = np.int64(taken[marks + pick])
+                        taken[marks + top] = again
+                        taken[marks + pick] = 1
+                        pick += again * (top - pick)
+                    edges[edge + j] = start + pick
                 for j in range(count):
-                    top = degree - count + j
-                    counter, pick = _draw(counter, top + 1)
-                    again = np.int64(taken[pick])
-                    taken[top] = again
-                    taken[pick] = 1
-                    positions[edge + j] = start + pick + again * (top - pick)
-                for j in range(count):
-                    taken[positions[edge + j] - start] = 0
+                    taken[marks + edges[edge + j] - start] = 0
             edge += count
-        state[0] = counter
+        for edge in range(begin, end):
+            position = edges[edge]
+            sources[edge] = indices[position]
+            edges[edge] = entry_at(order, position)
 
     return kernel
+
+
+@register_jitable(inline="always")
+@no_type_check
+def _slot_of(keys: Any, shift: int, node: int) -> int:
+    """Its place in a hash table with linear probing, which it takes if it is new."""
+    slot = np.int64((uint64(node) * uint64(GAMMA)) >> uint64(shift))
+    while (keys[slot] != node) & (keys[slot] >= 0):
+        slot = (slot + 1) & ((1 << (64 - shift)) - 1)
+    keys[slot] = node
+    return slot
 
 
 @kernel_factory
 @no_type_check
 def _number() -> Callable[..., None]:
-    """Turn the positions in `edges` into edge numbers, and append their new sources to `nodes[:known]`."""
+    """`places` has an item for each node or, with `keys`, for each slot of that hash table."""
 
     def kernel(
-        block: int, first: int, last: int, indices: Int32s, order: Int32s | None, edges: Int64s, source: Int64s,
-        places: Integers, nodes: Int64s, known: int, total: Int64s,
+        block: int, first: int, last: int, found: Int64s, known: int, old: Int64s | None, keys: Int64s | None,
+        shift: int, places: Integers, base: int, new: Int64s, total: Int64s,
     ) -> None:
-        for edge in range(last):
-            position = edges[edge]
-            source[edge] = indices[position]
-            edges[edge] = entry_at(order, position)
+        if keys is not None:
+            for place in range(known):
+                places[_slot_of(keys, shift, old[place])] = place + 1
         count = known
-        for edge in range(last):
-            node = source[edge]
-            place = np.int64(places[node])
-            is_new = place == 0
-            count += is_new
-            place += is_new * count
-            places[node] = place
-            source[edge] = (node << 32) | (place - 1)  # both, until the next loop parts them
-        count = known
-        for edge in range(last):
-            place = source[edge] & 0xFFFFFFFF
-            nodes[count] = source[edge] >> 32  # overwritten unless the node is new
-            source[edge] = place
-            count += place == count
-        total[0] = count
+        for begin in range(0, last, _CHUNK):
+            end, listed = min(begin + _CHUNK, last), count
+            for edge in range(begin, end):
+                slot = found[edge]
+                if keys is not None:
+                    slot = _slot_of(keys, shift, slot)
+                place = max(np.int64(places[slot]) - base, 0)
+                is_new = place == 0
+                count += is_new
+                place += is_new * count
+                places[slot] = base + place
+                found[edge] = (slot << 32) | (place - 1)  # both, until the next loop parts them
+            for edge in range(begin, end):
+                slot, place = np.int64(uint64(found[edge]) >> uint64(32)), found[edge] & 0xFFFFFFFF
+                if keys is not None:
+                    slot = keys[slot]
+                new[listed - known] = slot  # overwritten unless the node is new
+                found[edge] = place
+                listed += place == listed
+        total[0] = count - known
 
     return kernel

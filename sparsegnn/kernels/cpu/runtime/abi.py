@@ -12,6 +12,7 @@ from array import array
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, get_args
 
+import numpy as np
 import torch
 from numba import types
 
@@ -70,6 +71,21 @@ class Address(NamedTuple):
 
     address: int
     dtype: torch.dtype
+
+
+_ARRAY_DTYPES = {
+    np.dtype(name): getattr(torch, name)
+    for name in ("uint8", "int32", "uint32", "int64", "float32", "float64")
+}
+
+
+def address_of(numbers: np.ndarray | None) -> Address | None:
+    """That of a contiguous NumPy array, or None for None."""
+    if numbers is None:
+        return None
+    if not numbers.flags.c_contiguous:
+        raise TypeError("a kernel takes contiguous arrays only")
+    return Address(numbers.ctypes.data, _ARRAY_DTYPES[numbers.dtype])
 
 
 def counters(count: int) -> "tuple[array[int], Address]":

@@ -176,6 +176,27 @@ def head_sums(typing: Any, block: Vector) -> Any:
 
 
 @intrinsic
+def mask_bits(typing: Any, mask: Vector) -> Any:
+    """A mask of 64 lanes as the bits of an int64, the first lane lowest."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        word = ir.IntType(64)
+        bits = word(0)
+        for number, register in enumerate(cgutils.unpack_tuple(builder, args[0], mask.registers)):
+            part = builder.zext(builder.bitcast(register, ir.IntType(mask.lanes)), word)
+            bits = builder.or_(bits, builder.shl(part, word(number * mask.lanes)))
+        return bits
+
+    return signature(types.int64, mask), emit
+
+
+@intrinsic
+def count_bits(typing: Any, word: Any) -> Any:
+    """The number of bits that are set."""
+    return signature(types.int64, types.int64), lambda context, builder, sig, args: builder.ctpop(args[0])
+
+
+@intrinsic
 def dropout_keep_mask(typing: Any, seed: Any, entry: Any, head: Any, threshold: Any, like: Vector) -> Any:
     """Which heads of `entry`, from `head` on, dropout keeps."""
 
