@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from sparsegnn import data, nn, ops, sparse, train
     from sparsegnn.data import load
     from sparsegnn.kernels import use_backend
-    from sparsegnn.nn import accelerate, report, restore
+    from sparsegnn.nn import accelerate, compare, report, restore
     from sparsegnn.pattern import Pattern, clear_cache
     from sparsegnn.train import fit
 
@@ -16,6 +16,7 @@ __all__ = [
     "Pattern",
     "accelerate",
     "clear_cache",
+    "compare",
     "data",
     "fit",
     "load",
@@ -32,6 +33,7 @@ _HOMES = {
     "Pattern": "pattern",
     "accelerate": "nn",
     "clear_cache": "pattern",
+    "compare": "nn",
     "fit": "train",
     "load": "data",
     "report": "nn",

@@ -1,6 +1,7 @@
 """Layers, trainable matrices, and the swap into PyG models."""
 
 from sparsegnn.nn import offered
+from sparsegnn.nn.comparison import compare
 from sparsegnn.nn.compiled import MessagePassing
 from sparsegnn.nn.conv import (
     APPNP,
@@ -8,6 +9,7 @@ from sparsegnn.nn.conv import (
     ARMAConv,
     ChebConv,
     ClusterGCNConv,
+    FastRGCNConv,
     GATConv,
     GatedGraphConv,
     GATv2Conv,
@@ -15,8 +17,12 @@ from sparsegnn.nn.conv import (
     GCNConv,
     GINConv,
     GraphConv,
+    HANConv,
+    HGTConv,
     LGConv,
     MixHopConv,
+    RGATConv,
+    RGCNConv,
     SAGEConv,
     SGConv,
     SimpleConv,
@@ -25,9 +31,11 @@ from sparsegnn.nn.conv import (
     TransformerConv,
 )
 from sparsegnn.nn.dropout import Dropout
+from sparsegnn.nn.hetero_linear import HeteroLinear
 from sparsegnn.nn.linear import Linear
+from sparsegnn.nn.reports import report
 from sparsegnn.nn.sparse_linear import SparseLinear
-from sparsegnn.nn.swap import accelerate, report, restore
+from sparsegnn.nn.swap import accelerate, restore
 from sparsegnn.nn.trainable_adjacency import TrainableAdjacency
 from sparsegnn.nn.trainable_matrix import TrainableSparseMatrix
 
@@ -38,6 +46,7 @@ __all__ = [
     "ChebConv",
     "ClusterGCNConv",
     "Dropout",
+    "FastRGCNConv",
     "GATConv",
     "GATv2Conv",
     "GCN2Conv",
@@ -45,10 +54,15 @@ __all__ = [
     "GINConv",
     "GatedGraphConv",
     "GraphConv",
+    "HANConv",
+    "HGTConv",
+    "HeteroLinear",
     "LGConv",
     "Linear",
     "MessagePassing",
     "MixHopConv",
+    "RGATConv",
+    "RGCNConv",
     "SAGEConv",
     "SGConv",
     "SSGConv",
@@ -59,6 +73,7 @@ __all__ = [
     "TrainableSparseMatrix",
     "TransformerConv",
     "accelerate",
+    "compare",
     "report",
     "restore",
 ]

@@ -38,6 +38,7 @@ class Call(NamedTuple):
     swapped: bool  # whether the layer came from `accelerate`, and so follows PyG's conventions
     source: object  # the caller's source features
     weight_dtype: torch.dtype | None  # the dtype to which weights widen a message, if they do
+    torch_masks: bool  # whether the layer drops something, and has to draw torch's masks
 
 
 @dataclass(eq=False)
@@ -180,7 +181,7 @@ class Adjacency:
     def dropped(self, p: float) -> "Adjacency":
         """With dropout on the weights."""
         values = self.full(self.structure.nnz, 1) if self.values is None else self.values
-        return self.replace(values=dropout(values, p))
+        return self.replace(values=dropout(values, p, self.call.torch_masks))
 
     def degree_power(self, exponent: float) -> Tensor:
         """Each row's sum to a negative power, and 0, with a finite gradient, where the sum is 0.

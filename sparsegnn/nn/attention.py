@@ -11,6 +11,7 @@ from sparsegnn.compat import saves_operands, smaller
 from sparsegnn.kernels import sum_dtype
 from sparsegnn.nn import pyg
 from sparsegnn.nn.adjacency import Adjacency, Form
+from sparsegnn.nn.compiled import repays_fusing
 from sparsegnn.nn.fallback import Unsupported
 from sparsegnn.nn.features import Features, Pair, pair
 from sparsegnn.nn.graphs import Graph, with_attention_weights
@@ -40,6 +41,7 @@ def can_fuse(adjacency: Adjacency, return_weights: bool = False) -> bool:
         and adjacency.features is None
         and adjacency.mask is None
         and adjacency.reduce == "sum"
+        and not adjacency.call.torch_masks
     )
 
 
@@ -60,7 +62,7 @@ def attend(
     if can_fuse(adjacency, return_weights) and edge_values is None:
         return fused_attention(structure, score, v, bias, p), None
     weights = attention_weights(structure, scores_of(structure, score, edge_keys), bias)
-    kept = dropout(weights, p)
+    kept = dropout(weights, p, adjacency.call.torch_masks)
     masked = kept if adjacency.mask is None else kept * adjacency.mask[:, None]
     check(structure, "x", v, (structure.shape[1], weights.shape[1], "F"))
     if edge_values is not None:
@@ -68,11 +70,16 @@ def attend(
     return reduce_rows(structure, masked, v, adjacency.reduce), (weights, kept)
 
 
-def can_generate(adjacency: Adjacency, lin_edge: torch.nn.Module, return_weights: bool) -> bool:
-    """Whether attention with edge features can run in generated kernels, which store nothing per edge."""
+def can_generate(adjacency: Adjacency, lin_edge: Any, return_weights: bool) -> bool:
+    """Whether attention with edge features can and should run in generated kernels, which store nothing per edge."""
     if adjacency.features is None or not can_fuse(adjacency.replace(features=None), return_weights):
         return False
-    return is_plain(lin_edge) and can_record(adjacency.structure.device)
+    structure = adjacency.structure
+    return (
+        is_plain(lin_edge)
+        and can_record(structure.device)
+        and repays_fusing(structure.nnz, len(lin_edge.weight))
+    )
 
 
 def attend_with_edge_features(

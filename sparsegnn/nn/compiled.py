@@ -6,10 +6,10 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 
-from sparsegnn.compat import inside_compiled_call, subclasses
+from sparsegnn.compat import inside_compiled_call
 from sparsegnn.nn import pyg
-from sparsegnn.nn.dense_mode import DenseMode, with_dense_kernel
 from sparsegnn.nn.graphs import as_edge_index, edge_count, is_pyg_form
+from sparsegnn.nn.scope import in_scope, resume, suspend
 from sparsegnn.ops.recorder import Recording, StandIn, Tape, can_record
 from sparsegnn.ops.sides import Sides
 
@@ -19,6 +19,17 @@ class LastRun(NamedTuple):
 
     fused: str
     per_edge: str
+
+
+TOO_SMALL = LastRun("", "all, since the call was too small to gain")
+# Recording takes as long as PyG does for messages of about this many numbers in all.
+_LEAST_FUSED = 1 << 18
+_WIDEST_MESSAGE = 1 << 12  # that is looked for among the parameters
+
+
+def repays_fusing(edges: int, width: int) -> bool:
+    """Whether that many messages of that many numbers are faster in a generated kernel."""
+    return edges * width >= _LEAST_FUSED
 
 
 class MessagePassing(pyg.Untemplated):
@@ -37,16 +48,14 @@ class MessagePassing(pyg.Untemplated):
     [[0.0], [0.0], [3.0]]
     """
 
-    _strict = False  # set by `accelerate`
+    _strict = _torch_masks = False  # set by `accelerate`
     _last_runs: dict[str, LastRun] | None = None
-    _maps_densely: ClassVar[bool] = True  # whether `forward` leaves its linear maps to torch
+    _needs_scope: ClassVar[bool] = True  # whether `forward` leaves dropout and linear maps to torch
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if cls._maps_densely and not hasattr(cls.forward, "has_dense_kernel"):
-            forward: Any = with_dense_kernel(cls.__name__, cls.forward)
-            forward.has_dense_kernel = True
-            cls.forward = forward
+        if cls._needs_scope and not hasattr(cls.forward, "opens_scope"):
+            cls.forward = in_scope(cls, "forward")
 
     def _run_step(self, step: str, stock: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_pyg_form(graph):
@@ -57,26 +66,46 @@ class MessagePassing(pyg.Untemplated):
             )
         if inside_compiled_call():
             return stock(self, graph, *args, **kwargs)
-        outer = subclasses.pop_mode(DenseMode)  # which would see each call a second time
+        outer = suspend()  # which would see each call a second time
         try:
             edges, device = edge_count(graph)
-            if edges < 2 or not can_record(device):
+            if not can_record(device):
                 return stock(self, graph, *args, **kwargs)
-            with Recording(
-                Tape(Sides(edges, device), copies=True, escaped=partial(_outliving, self))
-            ) as tape:
+            if edges < 2 or not _repays_recording(self, edges, kwargs.values()):
+                self.__dict__["_last_runs"] = {**(self._last_runs or {}), step: TOO_SMALL}
+                return stock(self, graph, *args, **kwargs)
+            escaped = partial(_outliving, self)
+            with Recording(Tape(Sides(edges, device), True, escaped, self._torch_masks)) as tape:
                 out = stock(self, graph, *args, **kwargs)
         finally:
-            if outer is not None:
-                subclasses.push_mode(outer)
+            resume(outer)
         self.__dict__["_last_runs"] = {**(self._last_runs or {}), step: _summary(tape)}
         return out
 
     def __prepare_scriptable__(self) -> NoReturn:
-        raise RuntimeError(
-            f"torch.jit.script cannot compile sparsegnn's {type(self).__name__}. Call sparsegnn.restore(model) "
-            "first if the model was accelerated, or use torch.jit.trace, torch.export or torch.onnx.export"
-        )
+        refuse_scripting(self)
+
+
+def refuse_scripting(module: torch.nn.Module) -> NoReturn:
+    """The `__prepare_scriptable__` of our classes."""
+    raise RuntimeError(
+        f"torch.jit.script cannot compile sparsegnn's {type(module).__name__}. Call sparsegnn.restore(model) "
+        "first if the model was accelerated, or use torch.jit.trace, torch.export or torch.onnx.export"
+    )
+
+
+def _repays_recording(layer: MessagePassing, edges: int, arguments: Iterable[Any]) -> bool:
+    """A message is taken to be as wide as the widest argument, or as the result of the widest linear map."""
+    for argument in arguments:
+        for x in argument if type(argument) is tuple else (argument,):
+            if isinstance(x, torch.Tensor) and x.layout is torch.strided and x.dim() > 1 and x.numel():
+                rows = x.shape[layer.node_dim] if -x.dim() <= layer.node_dim < x.dim() else len(x)
+                if repays_fusing(edges, x.numel() // rows):
+                    return True
+    if not repays_fusing(edges, _WIDEST_MESSAGE):
+        return False
+    widths = (vars(module).get("out_features", 0) for module in layer.modules())
+    return repays_fusing(edges, max(width for width in widths if isinstance(width, int)))
 
 
 def _outliving(layer: torch.nn.Module) -> Iterable[object] | None:

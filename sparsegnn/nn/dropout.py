@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from sparsegnn.nn.features import Features
 from sparsegnn.ops.dense import dropout
 from sparsegnn.sparse import SparseMatrix, from_torch_sparse, val_like
 
@@ -20,7 +19,7 @@ class Dropout(torch.nn.Module):
             raise ValueError(f"p must be between 0 and 1, got {p}")
         self.p = p
 
-    def forward(self, x: Features) -> Features:
+    def forward(self, x: Tensor | SparseMatrix) -> Tensor | SparseMatrix:
         """x of any shape, or a sparse [N, F], with some of its numbers dropped."""
         if isinstance(x, Tensor) and x.layout is not torch.strided:
             x = from_torch_sparse(x)

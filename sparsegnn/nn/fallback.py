@@ -12,8 +12,11 @@ from torch_geometric.nn import MessagePassing, aggr
 from sparsegnn.compat import has_global_hooks, has_own_hooks, saves_operands, submodule, tracing
 from sparsegnn.nn import pyg
 from sparsegnn.nn.adjacency import Adjacency, Form
-from sparsegnn.nn.features import Features, Pair, dense, pair
+from sparsegnn.nn.features import Features, Pair, by_nonzeros, dense, pair
 from sparsegnn.nn.graphs import GRAPH_FORMS, as_edge_index, declared_targets, is_edge_index, is_pyg_form
+from sparsegnn.nn.scope import resume, suspend
+from sparsegnn.ops.nonzeros import make_dense
+from sparsegnn.ops.recorder.operands import PLAIN_TYPES
 
 if TYPE_CHECKING:
     from sparsegnn.nn.layer import Layer
@@ -26,7 +29,6 @@ REDUCTIONS = {
     aggr.MaxAggregation: "max",
     aggr.MinAggregation: "min",
 }
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class Unsupported(Exception):
@@ -43,19 +45,28 @@ def with_fallback(fast: Forward) -> Forward:
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
 
     def forward(self: "Layer", *args: Any, **kwargs: Any) -> Any:
-        reason, errors = self._fallback_reason(), []
-        if reason is None:
-            try:
-                return fast(self, *args, **kwargs)
-            except Unsupported as unsupported:
-                reason, *errors = unsupported.args
-        arguments = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
-        if not errors:
-            return self._fall_back(reason, arguments)
+        scope = suspend()
         try:
-            return self._fall_back(reason, arguments)
-        except Exception as refusal:
-            raise errors[0] from refusal
+            reason, errors = self._fallback_reason(), []
+            if reason is None:
+                try:
+                    maps = bool(args) and not tracing() and self._maps_features
+                    if scope is not None and scope.unwritten:
+                        make_dense(args[maps:], kwargs)
+                    if maps:
+                        return fast(self, by_nonzeros(args[0]), *args[1:], **kwargs)
+                    return fast(self, *args, **kwargs)
+                except Unsupported as unsupported:
+                    reason, *errors = unsupported.args
+            arguments = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+            if not errors:
+                return self._fall_back(reason, arguments)
+            try:
+                return self._fall_back(reason, arguments)
+            except Exception as refusal:
+                raise errors[0] from refusal
+        finally:
+            resume(scope)
 
     # Dynamo limits the recompilations of a code object, so each layer needs its own.
     forward.__code__ = forward.__code__.replace(co_qualname=fast.__qualname__)
@@ -125,7 +136,7 @@ def require_pyg_s_result(
     source, target = pair(x)
     rows, cols = adjacency.structure.shape
     for tensor in source, target, weights:
-        if isinstance(tensor, Tensor) and type(tensor) not in _PLAIN_TYPES and not tracing():
+        if isinstance(tensor, Tensor) and type(tensor) not in PLAIN_TYPES and not tracing():
             raise Unsupported(f"it was given a {type(tensor).__name__}")
     if not source.dtype.is_floating_point:
         raise Unsupported(f"its features are {source.dtype}")

@@ -1,13 +1,14 @@
 """The forms that node features take."""
 
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
+from sparsegnn.ops.nonzeros import Nonzeros, nonzeros_of
 from sparsegnn.sparse import SparseMatrix
 
-Features = Tensor | SparseMatrix  # a tensor may be sparse too
+Features = Tensor | SparseMatrix | Nonzeros  # a tensor may be sparse too
 Pair = tuple[Features, Features | None]  # of sources and targets
 
 
@@ -24,3 +25,11 @@ def dense(x: Features) -> Tensor:
 def pair(x: Features | Pair) -> Pair:
     """The features of sources and of targets."""
     return (x[0], x[1]) if isinstance(x, (tuple, list)) else (x, x)
+
+
+def by_nonzeros(x: Any) -> Any:
+    """Features, or a pair of them, with `Nonzeros` in the place of each mostly zero tensor."""
+    if type(x) is not tuple or len(x) != 2:
+        return nonzeros_of(x) or x
+    source = nonzeros_of(x[0]) or x[0]
+    return source, source if x[1] is x[0] else nonzeros_of(x[1]) or x[1]

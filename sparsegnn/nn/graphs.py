@@ -151,6 +151,39 @@ def as_edge_index(
     return structure.derived("edge_index", lambda: edge_index_of(structure)), arguments
 
 
+# The PyG code of these takes only a plain `edge_index`, or no torch sparse tensor.
+_TAKE_EDGE_INDEX_ONLY = ("DirGNNConv", "HGTConv", "HypergraphConv", "MeshCNNConv", "WLConv")
+_TAKE_NO_TORCH_MATRIX = ("MFConv", "PDNConv", "RGCNConv", "SuperGATConv", "WLConvContinuous")
+
+
+def _is_usable(name: str, graph: Any) -> bool:
+    """Whether PyG's layer of that name takes `graph` as it is."""
+    if isinstance(graph, dict):
+        return all(_is_usable(name, item) for item in graph.values())
+    if graph is None or (is_edge_index(graph) and not hasattr(graph, "as_tensor")):
+        return True
+    if name in _TAKE_EDGE_INDEX_ONLY or not is_pyg_form(graph):
+        return False
+    if isinstance(graph, torch.Tensor):
+        return is_edge_index(graph) or not (name in _TAKE_NO_TORCH_MATRIX or graph.layout is torch.sparse_csc)
+    return name != "RGCNConv" or graph.has_value()  # whose values are the edges' types
+
+
+def in_pyg_form(name: str, arguments: dict[str, Any], weights: bool, size: bool) -> dict[str, Any]:
+    """The arguments of PyG's layer `name`, with each graph in a form that it lacks as an `edge_index`.
+
+    `weights` and `size` say whether it takes those. If no graph changes, the result is `arguments` itself.
+    """
+    for key, graph in list(arguments.items()):
+        if key.endswith(("edge_index", "edge_index_dict")) and not _is_usable(name, graph):
+            if isinstance(graph, dict):
+                graph = {kind: as_edge_index(name, item, {}, False, False)[0] for kind, item in graph.items()}
+            else:
+                graph, arguments = as_edge_index(name, graph, arguments, weights, size)
+            arguments = {**arguments, key: graph}
+    return arguments
+
+
 def refuse_weights_beside(form: Form, edge_weight: Tensor | None) -> None:
     """A graph that has values of its own takes no `edge_weight`."""
     if edge_weight is not None:

@@ -33,6 +33,10 @@ def polynomial(adjacency: Adjacency, x: Tensor, coefficients: Sequence[float]) -
 class SmoothingLayer(Layer):
     """What `SGConv` and `SSGConv` share."""
 
+    @property
+    def _maps_features(self) -> bool:
+        return not self.cached
+
     def _smoothed_linear(
         self, graph: Graph, x: Features, edge_weight: Tensor | None, coefficients: Sequence[float]
     ) -> Tensor:

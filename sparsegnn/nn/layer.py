@@ -20,6 +20,7 @@ from sparsegnn.nn.fallback import (
 from sparsegnn.nn.features import Features, Pair, is_dense, pair
 from sparsegnn.nn.graphs import Graph, Parsed, is_edge_index, is_pyg_form, parse, refuse_weights_beside
 from sparsegnn.ops.checks import cast, check
+from sparsegnn.ops.nonzeros import Nonzeros
 
 Size = tuple[int, int] | None
 
@@ -29,7 +30,7 @@ _PYG_MATRICES = (Form.TORCH, Form.TORCH_SPARSE)
 class Layer(compiled.MessagePassing):
     """The first base of each layer. The second is PyG's layer, for the constructor and the parameters."""
 
-    _maps_densely = False
+    _needs_scope = False
     _pyg_class: ClassVar[Any]
     _takes_pairs: ClassVar[bool] = False  # of (source, target) features
     _unweighted_forms: ClassVar[tuple[Form, ...]] = ()  # whose values PyG's layer does not take as weights
@@ -82,6 +83,11 @@ class Layer(compiled.MessagePassing):
     def _reads_targets(self) -> bool:
         """Whether the layer uses the targets' own features or degrees."""
         return True
+
+    @property
+    def _maps_features(self) -> bool:
+        """Whether a linear map reads the input features, and so gains if they are mostly zero."""
+        return "in_channels" in self.__dict__
 
     def _follows_pyg_cache(self, graph: Graph) -> bool:
         """Whether `cached=True` means, as in PyG, that the first call's graph serves all later ones."""
@@ -157,7 +163,9 @@ class Layer(compiled.MessagePassing):
         weight_dtype = None if pyg_matrix else source.dtype
         if swapped and not pyg_matrix and isinstance(weights, Tensor):
             weight_dtype = weights.dtype
-        call = Call(form, self._is_flipped, swapped, source, weight_dtype)
+        given = source.tensor if isinstance(source, Nonzeros) else source
+        torch_masks = self._torch_masks and self.training and bool(getattr(self, "dropout", 0))
+        call = Call(form, self._is_flipped, swapped, given, weight_dtype, torch_masks)
         adjacency = Adjacency(structure, sum_dtype(source.dtype), reduce, self.node_dim, call)
         if weights is not None:
             adjacency.values = _per_edge("edge_weight", weights, adjacency)

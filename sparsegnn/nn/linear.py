@@ -13,13 +13,14 @@ from sparsegnn.nn.adjacency import Adjacency
 from sparsegnn.nn.features import Features, dense, is_dense
 from sparsegnn.ops import dense as dense_ops
 from sparsegnn.ops.checks import cast
+from sparsegnn.ops.nonzeros import Nonzeros
 from sparsegnn.ops.spmm import count_power
 from sparsegnn.sparse import SparseMatrix, from_torch_sparse
 
 
 def affine(x: Features, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias. The bias may have a row for each of x."""
-    if is_dense(x):
+    if is_dense(x) or isinstance(x, Nonzeros):
         return dense_ops.linear(x, weight, bias)
     matrix = x if isinstance(x, SparseMatrix) else from_torch_sparse(x)
     if matrix.shape[1] != weight.shape[1]:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 import torch_geometric
 from torch import Tensor
+from torch_geometric.data.data import BaseData
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
@@ -62,7 +63,8 @@ class Untemplated(MessagePassing):
         pass
 
     def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
+        if "_unswapped_class" not in vars(cls):  # the user's own hook is not told of a swapped class
+            super().__init_subclass__(**options)
         # PyG's `explain` and `decomposed_layers` setters put one of these in the place of `propagate`.
         cls._orig_propagate = cls._jinja_propagate = cls.propagate
 
@@ -104,6 +106,13 @@ def untemplated_methods() -> dict[str, Any]:
 def has_own_propagate(layer: MessagePassing) -> bool:
     """Whether this one instance replaces `propagate`."""
     return "propagate" in layer.__dict__ and not _is_stock(layer, "propagate")
+
+
+def attributes_of(data: object) -> list[Any]:
+    """The values in a `Data` or its like, and none for any other object."""
+    if not isinstance(data, BaseData):
+        return []
+    return [value for store in data.stores for value in store._mapping.values()]
 
 
 def takes_edge_weight(layer: MessagePassing, step: str) -> bool:

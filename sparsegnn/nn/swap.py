@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch_geometric.nn
@@ -12,132 +12,91 @@ from torch.nn.utils import parametrize
 from sparsegnn.nn import conv, pyg
 from sparsegnn.nn.compiled import MessagePassing
 from sparsegnn.nn.fallback import state_reason
+from sparsegnn.nn.hetero_linear import HeteroLinear
 from sparsegnn.nn.layer import Layer
+from sparsegnn.nn.modules import is_swapped, namespace_like, new_subclass, swap_modules
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 _HAND_WRITTEN: dict[type, type[Layer]] = {
     cls._pyg_class: cls for cls in (getattr(conv, name) for name in conv.__all__)
 }
-_OWN_STATE = ("_strict", "_last_fallback", "_last_runs")
+_OWN_STATE = ("_strict", "_last_fallback", "_last_runs", "_last_steps", "_torch_masks")
 
 
-class Row(NamedTuple):
-    """What `report` says of one layer."""
+def accelerate(model: Model, strict: bool = False, torch_masks: bool = False) -> Model:
+    """Make the layers of `model`, and its dropout, linear maps, pooling and decoders, run on our kernels.
 
-    name: str  # as in `model.named_modules()`
-    layer: str
-    path: str  # "fast", "compiled", "fallback" or "left"
-    reason: str
-    fused: str  # how the last call's formulas ran
-    per_edge: str  # what still had a row for each edge in the last call, and the operation that needed it
+    It works in place and returns the model. Each layer, and each module around them, gets a subclass of its own
+    class. Parameters, hooks, state dicts and results stay as they are.
 
-
-class Report(list[Row]):
-    """One row for each message-passing layer. It prints as a table."""
-
-    def __repr__(self) -> str:
-        header = ("name", "layer", "path", "reason", "fused as", "a row per edge")
-        rows = [header, *((row.name or "(model)", *row[1:]) for row in self)]
-        columns = [column for column in zip(*rows, strict=True) if any(column[1:]) or not self]
-        widths = [max(map(len, column)) for column in columns]
-        return "\n".join(
-            "  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True)
-        )
-
-
-def accelerate(model: Model, strict: bool = False) -> Model:
-    """Make every message-passing layer in `model` run on our kernels, in place, and return the model.
-
-    Each layer gets a subclass of its own class. Parameters, hooks, state dicts and results stay as they are.
-    With `strict`, a layer that is left, or that falls back to PyG's `forward`, is an error, now or when it is
-    called, and an error now leaves the model unchanged.
+    Args:
+        model: Any module that is built on PyG.
+        strict: Make it an error if a layer is left, or falls back to PyG's `forward`: now, which leaves the model
+            unchanged, or when it is called.
+        torch_masks: Let dropout draw exactly torch's masks, so that a seeded run can be compared step by step.
 
     >>> import torch_geometric.nn as pyg
+    >>> from sparsegnn import report
     >>> model = accelerate(pyg.GCN(16, 32, num_layers=2))
     >>> [row.path for row in report(model)]
     ['fast', 'fast']
     """
     if strict:
-        slow = [(name, _obstacle(layer) or _fallback_reason(layer)) for name, layer in _layers(model)]
+        slow = [(name, obstacle(layer) or _fallback_reason(layer)) for name, layer in layers_of(model)]
         if problems := [f"{name or 'the model'}: {reason}" for name, reason in slow if reason]:
             raise ValueError("not every layer can be accelerated:\n  " + "\n  ".join(problems))
     swap_layers(model)
-    ours = [layer for _, layer in _layers(model) if isinstance(layer, MessagePassing)]
-    for layer in ours:
-        layer._strict = strict
-    if not ours:
-        reasons = [f"{row.name or 'the model'}: {row.reason}" for row in report(model)]
+    swap_modules(model)
+    ours = [module for module in model.modules() if isinstance(module, MessagePassing) or is_swapped(module)]
+    for module in ours:
+        vars(module).update(_strict=strict, _torch_masks=torch_masks)
+    if not any(_is_pyg_s(module) for module in ours):
+        reasons = [f"{name or 'the model'}: {obstacle(layer)}" for name, layer in layers_of(model)]
         cause = "; ".join(reasons) or f"{type(model).__name__} has no MessagePassing layer"
-        warnings.warn(f"accelerate changed nothing: {cause}", stacklevel=2)
+        warnings.warn(f"accelerate changed {'no layer' if ours else 'nothing'}: {cause}", stacklevel=2)
     return model
+
+
+def _is_pyg_s(module: torch.nn.Module) -> bool:
+    return any(base.__module__.startswith("torch_geometric.") for base in type(module).__mro__)
 
 
 def swap_layers(model: torch.nn.Module) -> None:
     """Give each layer that can have one its class of ours."""
-    for _, layer in list(_layers(model)):
-        if not isinstance(layer, MessagePassing) and _obstacle(layer) is None:
+    for _, layer in list(layers_of(model)):
+        if not isinstance(layer, MessagePassing) and obstacle(layer) is None:
             pyg.change_class(layer, _class_for(layer))
             layer._swapped = True
 
 
 def restore(model: Model) -> Model:
-    """Give the layers that `accelerate` swapped their own classes back, and return the model.
+    """Give the modules that `accelerate` swapped their own classes back, and return the model.
 
-    A layer whose class has changed since, as under `torch.nn.utils.parametrize`, stays as it is.
+    One whose class has changed since, as under `torch.nn.utils.parametrize`, stays as it is.
     """
-    for _, layer in _layers(model):
-        for name in _OWN_STATE:
-            layer.__dict__.pop(name, None)
-        if "_unswapped_class" in vars(type(layer)) and layer.__dict__.pop("_swapped", False):
-            pyg.change_class(layer, layer._unswapped_class)
+    layers = {layer for _, layer in layers_of(model)}
+    module: Any
+    for module in model.modules():
+        if module in layers or is_swapped(module) or isinstance(module, HeteroLinear):
+            for name in _OWN_STATE:
+                vars(module).pop(name, None)
+        if is_swapped(module):
+            module.__class__ = module._unswapped_class
+        elif "_unswapped_class" in vars(type(module)) and vars(module).pop("_swapped", False):
+            pyg.change_class(module, module._unswapped_class)
     return model
 
 
-def report(model: torch.nn.Module) -> Report:
-    """Which path each message-passing layer of `model` takes and why, and what its last call fused.
-
-    >>> import torch_geometric.nn as pyg
-    >>> layer = accelerate(pyg.EdgeConv(torch.nn.Linear(8, 4)))
-    >>> _ = layer(torch.randn(3, 4), torch.tensor([[0, 1, 2], [1, 2, 0]]))
-    >>> report(layer)
-    name     layer     path      fused as
-    (model)  EdgeConv  compiled  a kernel
-    """
-    return Report(_row(name, layer) for name, layer in _layers(model))
-
-
-def _row(name: str, layer: Any) -> Row:
-    kind = type(layer).__name__
-    if not isinstance(layer, MessagePassing):
-        return Row(name, kind, "left", _obstacle(layer) or "not accelerated", "", "")
-    runs = (layer._last_runs or {}).values()
-    fused, per_edge = (
-        ", ".join(dict.fromkeys(filter(None, (run[field] for run in runs)))) for field in (0, 1)
-    )
-    if not isinstance(layer, Layer):
-        return Row(name, kind, "compiled", "" if runs else "no eager call yet", fused, per_edge)
-    reason = layer._fallback_reason()
-    if reason is None and layer._last_fallback is not None:
-        reason = f"in its last call, {layer._last_fallback}"
-    if reason is None and not (runs and _has_own_forward(layer)):
-        return Row(name, kind, "fast", "", "", "")
-    # With no reason, a subclass's own `forward` has called `propagate`.
-    return Row(name, kind, "compiled" if reason is None else "fallback", reason or "", fused, per_edge)
-
-
-def _has_own_forward(layer: Layer) -> bool:
-    return not type(layer).forward.__module__.startswith("sparsegnn.")
-
-
-def _layers(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+def layers_of(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """The message-passing layers, with their names."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     named = model.named_modules()
     return ((name, module) for name, module in named if isinstance(module, torch_geometric.nn.MessagePassing))
 
 
-def _obstacle(layer: Any) -> str | None:
+def obstacle(layer: Any) -> str | None:
     """Why a layer must keep its class, or None."""
     if isinstance(layer, MessagePassing):
         return None
@@ -171,24 +130,10 @@ def _swapped_class(cls: type, hand_written: type[Layer] | None) -> type[MessageP
     if hand_written is not None and hand_written._pyg_class is cls:
         return hand_written
 
-    def reduce(self: Any, protocol: Any) -> Any:
-        parts = super(new, self).__reduce_ex__(protocol)
-        is_default = type(self) is new and parts[1][:1] == (new,)
-        stock = hand_written and hand_written._pyg_class
-        return (_new_swapped, (cls, stock), *parts[2:]) if is_default else parts
-
-    namespace = {
-        "__module__": cls.__module__,
-        "__qualname__": cls.__qualname__,
-        "__doc__": cls.__doc__,
-        "__reduce_ex__": reduce,
-        "_unswapped_class": cls,
-    }
+    namespace = namespace_like(cls, _new_swapped, cls, hand_written and hand_written._pyg_class)
     if hand_written is None:
-        new: Any = type(cls)(cls.__name__, (MessagePassing, cls), namespace)
-    else:
-        new = type(cls)(cls.__name__, (cls, hand_written), namespace | pyg.untemplated_methods())
-    return new
+        return new_subclass(cls, (MessagePassing, cls), namespace)
+    return new_subclass(cls, (cls, hand_written), namespace | pyg.untemplated_methods())
 
 
 def _new_swapped(cls: type, stock: type | None) -> Any:

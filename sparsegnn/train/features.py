@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from sparsegnn.nn.features import Features
 from sparsegnn.pattern import Pattern
 from sparsegnn.sparse import SparseMatrix
 from sparsegnn.train.recipes import TrainError
 
+Features = Tensor | SparseMatrix
 SPARSE_SHARE = 0.25  # below this share of non-zeros, sparse dropout and SpMM beat their dense forms
 SPARSE_WIDTH = 64  # narrower features gain nothing
 DEGREE_BUCKETS = 32

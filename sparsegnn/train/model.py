@@ -15,11 +15,10 @@ from torch_geometric.data import Data
 
 from sparsegnn import nn
 from sparsegnn.nn import TrainableAdjacency
-from sparsegnn.nn.features import Features
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.pattern import Pattern
 from sparsegnn.sparse import SparseMatrix
-from sparsegnn.train.features import Identities, Scaling, structure_columns
+from sparsegnn.train.features import Features, Identities, Scaling, structure_columns
 from sparsegnn.train.recipes import ATTENTION, STACKED, Recipe
 
 _TAKE_PAIRS = (nn.SAGEConv, nn.GATConv, nn.GATv2Conv, nn.TransformerConv)  # of source and target features

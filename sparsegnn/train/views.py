@@ -9,11 +9,10 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from sparsegnn.data import NeighborLoader
-from sparsegnn.nn.features import Features
 from sparsegnn.ops.segments import add_into, take
 from sparsegnn.pattern import Pattern
 from sparsegnn.sparse import SparseMatrix
-from sparsegnn.train.features import Scaling, finite_rows, sparsify
+from sparsegnn.train.features import Features, Scaling, finite_rows, sparsify
 from sparsegnn.train.model import Block, Hop, NodeClassifier
 from sparsegnn.train.recipes import NORMALIZED
 

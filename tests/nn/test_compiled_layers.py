@@ -30,17 +30,15 @@ pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ig
 PER_EDGE = {
     "DNAConv": ("max", "matmul"),
     "FAConv": ("keeps",),
-    "FastRGCNConv": ("gather", ""),
     "MeshCNNConv": ("__getitem__",),
     "PPFConv": ("cross",),
-    "RGATConv": ("keeps", "__getitem__"),
 }
 
 
 def test_every_layer_that_needs_no_extension_is_offered():
     missing = {name for name in pyg.conv.__all__ if name not in nn.__all__ and not name.startswith("CuGraph")}
     assert missing == {"DynamicEdgeConv", "FusedGATConv", "GravNetConv", "PANConv", "SplineConv", "XConv"}
-    assert set(CASES) == set(nn.offered.LAYERS)
+    assert set(CASES) == {*nn.offered.LAYERS, "FastRGCNConv", "HANConv", "HGTConv", "RGATConv", "RGCNConv"}
 
 
 @pytest.mark.parametrize(("name", "options"), OPTIONS)
@@ -209,11 +207,9 @@ def test_under_a_profiler_that_records_shapes():
         assert_as_pyg(papers.GatedGCN(WIDTH), PAPERS[papers.GatedGCN](Inputs()))
 
 
-def test_linear_maps_in_a_layer_s_own_forward_run_on_the_dense_kernel(monkeypatch):
-    kernels, calls = backend_named("cpu", torch.device("cpu")), []
-    matmul = kernels.matmul
-    monkeypatch.setattr(kernels, "matmul", lambda *args: (calls.append(1), matmul(*args))[1])
-    inputs = Inputs(nodes=2000, edges=4000)
-    arguments = inputs.x(32).detach().float(), inputs.graph
-    assert_as_pyg(papers.TutorialGCN(32).float(), arguments, atol=1e-3, rtol=1e-3)
-    assert bool(calls) == kernels.has_fast_matmul
+@pytest.mark.real_thresholds
+@pytest.mark.parametrize(("edges", "hidden", "fuses"), [(60, 8, False), (9000, 8, True), (2000, 256, True)])
+def test_a_small_call_runs_as_in_pyg(edges, hidden, fuses):
+    arguments = torch.randn(50, 32, requires_grad=True), torch.randint(50, (2, edges))
+    (row,) = report(assert_as_pyg(pyg.EdgeConv(mlp(64, hidden, 4)(), "sum"), arguments))
+    assert bool(row.fused) == fuses and ("too small" in row.per_edge) != fuses

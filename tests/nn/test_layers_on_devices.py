@@ -2,13 +2,16 @@
 
 import copy
 
+import compiled_cases
 import pytest
 import torch
 import torch_geometric.nn as pyg
 from device_checks import assert_as_on_the_cpu, never_waiting, simulated_run, with_gradients
 from device_checks import no_float64 as no_float64
 from layer_cases import OPTIONS, WIDTH, build, call, extras, messy_graph, takes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+import sparsegnn
 from sparsegnn import Pattern, nn
 
 pytestmark = pytest.mark.filterwarnings("ignore:Synchronization debug mode")
@@ -79,3 +82,20 @@ def test_a_pruned_layer_loads_another_pattern(accelerator, dtype):
     torch.testing.assert_close(out.cpu(), x @ weight.T)
     torch.testing.assert_close(layer.values.grad.cpu(), x.sum(0)[weight.nonzero()[:, 1]])
     assert earlier.grad_fn is not None
+
+
+@pytest.mark.parametrize("name", ["RGCNConv", "RGATConv", "HGTConv", "HANConv"])
+def test_relational_layers(accelerator, name):
+    layer, make = compiled_cases.build(nn, name)
+    arguments = make(compiled_cases.Inputs())
+
+    def compute(device):
+        moved = tree_map_only(
+            torch.Tensor, lambda x: x.detach().to(device).requires_grad_(x.requires_grad), arguments
+        )
+        own = copy.deepcopy(layer).to(device)
+        found = compiled_cases.outputs_and_gradients(own, moved)
+        assert sparsegnn.report(own)[0].path == "fast"
+        return [x.detach() for x in tree_leaves(found)]
+
+    assert_as_on_the_cpu(accelerator, compute)

@@ -12,8 +12,12 @@ from sparsegnn.nn.conv.gcn2_conv import GCN2Conv
 from sparsegnn.nn.conv.gcn_conv import GCNConv
 from sparsegnn.nn.conv.gin_conv import GINConv
 from sparsegnn.nn.conv.graph_conv import GraphConv
+from sparsegnn.nn.conv.han_conv import HANConv
+from sparsegnn.nn.conv.hgt_conv import HGTConv
 from sparsegnn.nn.conv.lg_conv import LGConv
 from sparsegnn.nn.conv.mixhop_conv import MixHopConv
+from sparsegnn.nn.conv.rgat_conv import RGATConv
+from sparsegnn.nn.conv.rgcn_conv import FastRGCNConv, RGCNConv
 from sparsegnn.nn.conv.sage_conv import SAGEConv
 from sparsegnn.nn.conv.sg_conv import SGConv
 from sparsegnn.nn.conv.simple_conv import SimpleConv
@@ -27,6 +31,7 @@ __all__ = [
     "ARMAConv",
     "ChebConv",
     "ClusterGCNConv",
+    "FastRGCNConv",
     "GATConv",
     "GATv2Conv",
     "GCN2Conv",
@@ -34,8 +39,12 @@ __all__ = [
     "GINConv",
     "GatedGraphConv",
     "GraphConv",
+    "HANConv",
+    "HGTConv",
     "LGConv",
     "MixHopConv",
+    "RGATConv",
+    "RGCNConv",
     "SAGEConv",
     "SGConv",
     "SSGConv",

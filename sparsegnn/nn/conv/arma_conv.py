@@ -13,6 +13,7 @@ from sparsegnn.nn.linear import (
 )
 from sparsegnn.ops.checks import cast
 from sparsegnn.ops.dense import dropout
+from sparsegnn.ops.nonzeros import Nonzeros
 
 
 class ARMAConv(Layer, torch_geometric.nn.ARMAConv):
@@ -30,7 +31,9 @@ class ARMAConv(Layer, torch_geometric.nn.ARMAConv):
             own = 0 if self.shared_weights else step
             if step:
                 out = self._map_stacks(out, self.weight[max(own - 1, 0)])
-            kept = dropout(dense(x), self.dropout) if self.training and self.dropout else x
+            kept = x
+            if self.training and self.dropout:
+                kept = dropout(x if isinstance(x, Nonzeros) else dense(x), self.dropout, self._torch_masks)
             bias = None if self.bias is None else self.bias[own].flatten()
             root = affine(kept, self.root_weight[own].mT.flatten(0, 1), bias)
             out = adjacency.widened(
