@@ -20,7 +20,7 @@ SOURCES = {
 }
 MAIN_NAMES = """Pattern accelerate report fit load ops.spmm ops.sddmm ops.edge_softmax ops.dot_attention
 ops.gat_attention ops.gatv2_attention sparse.SparseMatrix sparse.spmatrix nn.GCNConv nn.TrainableAdjacency
-nn.TrainableSparseMatrix nn.SparseLinear data.NeighborLoader"""
+nn.TrainableSparseMatrix nn.SparseLinear data.NeighborLoader data.LinkNeighborLoader data.DataLoader compare"""
 
 
 def undocumented(module):

@@ -1,4 +1,4 @@
-"""Bundled graphs, file readers, splits and neighbour sampling."""
+"""Bundled graphs, file readers, splits and loaders."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,15 +7,18 @@ from sparsegnn.data.errors import DataError
 from sparsegnn.data.options import TableOptions
 
 if TYPE_CHECKING:
+    from sparsegnn.data.batches import DataLoader
     from sparsegnn.data.dataset import Dataset, from_data
-    from sparsegnn.data.loader import NeighborLoader
+    from sparsegnn.data.loader import LinkNeighborLoader, NeighborLoader
     from sparsegnn.data.sources import BUNDLED, load, read
     from sparsegnn.data.splits import Split
 
 __all__ = [
     "BUNDLED",
     "DataError",
+    "DataLoader",
     "Dataset",
+    "LinkNeighborLoader",
     "NeighborLoader",
     "Split",
     "TableOptions",
@@ -26,7 +29,9 @@ __all__ = [
 
 _HOMES = {
     "BUNDLED": "sources",
+    "DataLoader": "batches",
     "Dataset": "dataset",
+    "LinkNeighborLoader": "loader",
     "NeighborLoader": "loader",
     "Split": "splits",
     "from_data": "dataset",

@@ -9,7 +9,7 @@ import torch
 import torch_geometric.nn as pyg
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Data
 from torch_geometric.utils import is_undirected, k_hop_subgraph, trim_to_layer
 
 import sparsegnn
@@ -135,6 +135,22 @@ def test_the_fallback_draws_what_the_kernels_draw(replace, fanouts, ordered):
     assert epoch("reference") == epoch("cpu")
 
 
+def test_places_start_again_before_they_overflow():
+    loader = NeighborLoader(graph(), [-1, -1], batch_size=50)
+    expected = [batch.edge_index.tolist() for batch in loader]
+    loader.node_sampler._sampler._spare[0][None].base = 2**32 - 500
+    assert [batch.edge_index.tolist() for batch in loader] == expected
+
+
+@pytest.mark.parametrize(
+    "options", [{"shuffle": True, "drop_last": True}, {"sampler": range(195, 0, -1)}], ids=str
+)
+def test_each_seed_comes_once_in_an_epoch(options):
+    loader = NeighborLoader(graph(), [1], batch_size=15, **options)
+    seeds = torch.cat([batch.input_id for batch in loader])
+    assert len(loader) == 13 and len(seeds.unique()) == 195 and seeds.diff().min() < 0
+
+
 def test_input_id_follows_masks_and_indices():
     data, mask = graph(), torch.arange(200) % 50 == 3
     assert next(iter(NeighborLoader(data, [1], mask, batch_size=9))).input_id.tolist() == [3, 53, 103, 153]
@@ -160,11 +176,6 @@ def test_memory_mapped_features_are_gathered_by_row(tmp_path):
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"disjoint": True}, NotImplementedError, "disjoint"),
-        ({"weight_attr": "edge_weight"}, NotImplementedError, "weight_attr"),
-        ({"time_attr": "t", "input_time": torch.zeros(200)}, NotImplementedError, "time_attr, input_time"),
-        ({"subgraph_type": "induced"}, NotImplementedError, "induced"),
-        ({"data": HeteroData()}, NotImplementedError, "homogeneous"),
         ({"data": Data(edge_index=torch.tensor([[0], [5]]), num_nodes=2)}, IndexError, "5"),
         ({"num_neighbors": 5}, TypeError, "one per hop"),
         ({"num_neighbors": [-2]}, ValueError, "-1 for all"),
