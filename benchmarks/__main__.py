@@ -47,6 +47,7 @@ def main() -> None:
     )
     parser.add_argument("--seconds", type=float, default=0.25, help="to spend on each contender of a case")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks.md"))
+    parser.add_argument("--update", action="store_true", help="keep the groups of --out that are not run")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no suite is named {', '.join(unknown)}")
@@ -73,7 +74,7 @@ def main() -> None:
                 rows.append((case, measure(case, options.device, options.seconds)))
                 case.contenders = {}  # frees its inputs
                 print(case.group, report.line(*rows[-1]), flush=True)
-                report.write(rows, options.device, options.out)
+                report.write(rows, options.device, options.out, options.update)
     print(f"\n{report.summary(rows)}\n\nWritten to {options.out}")
 
 

@@ -24,7 +24,8 @@ HEADER = (
 def machine(device: torch.device) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    processor = f"{found[1] if found else platform.processor()}, {torch.get_num_threads()} threads"
+    model = found[1] if found else platform.processor()
+    processor = f"{model}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     installed = {d.name.lower().replace("-", "_"): d.version for d in metadata.distributions()}
     packages = (
         "torch",
@@ -73,14 +74,33 @@ def summary(rows: list[Row]) -> str:
     return "\n".join(lines)
 
 
-def write(rows: list[Row], device: torch.device, path: Path) -> None:
-    """Write the tables to `path`, and every figure to a CSV beside it."""
-    described = machine(device)
-    parts = [f"# Benchmark results\n\n{described}", summary(rows)]
+def write(rows: list[Row], device: torch.device, path: Path, update: bool = False) -> None:
+    """Write the tables to `path`, and every figure to a CSV beside it. With `update`, its other groups stay."""
+    old, machines = _read(path.with_suffix(".csv")) if update else ([], {})
+    groups = dict.fromkeys(case.group for case, _ in rows)
+    machines |= dict.fromkeys(groups, machine(device))
+    _write([*(row for row in old if row[0].group not in groups), *rows], machines, path)
+
+
+def _read(path: Path) -> tuple[list[Row], dict[str, str]]:
+    """The rows of a CSV, and each group's machine."""
+    results: dict[tuple[str, str], Result] = {}
+    machines = {}
+    with path.open(newline="") as file:
+        for record in csv.DictReader(file):
+            times, peaks = results.setdefault((record["group"], record["case"]), Result({}, {}))
+            times[record["contender"]] = float(record["ms"])
+            if record["peak_mb"]:
+                peaks[record["contender"]] = float(record["peak_mb"])
+            machines[record["group"]] = record["machine"]
+    return [(Case(group, name, {}), result) for (group, name), result in results.items()], machines
+
+
+def _write(rows: list[Row], machines: dict[str, str], path: Path) -> None:
+    parts = ["# Benchmark results", summary(rows)]
     for group in dict.fromkeys(case.group for case, _ in rows):
-        parts.append(
-            "\n".join([f"## {group}\n", HEADER, *(line(*row) for row in rows if row[0].group == group)])
-        )
+        lines = (line(*row) for row in rows if row[0].group == group)
+        parts.append("\n".join([f"## {group}\n\n{machines[group]}\n", HEADER, *lines]))
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("\n\n".join(parts) + "\n")
     with path.with_suffix(".csv").open("w", newline="") as file:
@@ -89,4 +109,4 @@ def write(rows: list[Row], device: torch.device, path: Path) -> None:
         for case, (times, peaks) in rows:
             for name, time in times.items():
                 peak = f"{peaks[name]:.1f}" if name in peaks else ""
-                table.writerow([case.group, case.name, name, f"{time:.4g}", peak, described])
+                table.writerow([case.group, case.name, name, f"{time:.4g}", peak, machines[case.group]])
