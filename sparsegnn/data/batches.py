@@ -65,6 +65,12 @@ class _Source:
             raise AttributeError(name)
         return getattr(self.dataset, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("dataset", "collate", "subsets", "stored", "gatherer"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.dataset, name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"gatherer": None}
 
@@ -82,6 +88,6 @@ class _Source:
         for subset in self.subsets:
             numbers = [subset.indices[number] for number in numbers]
         batch = self.gatherer.gather(
-            numbers, self.collate.follow_batch or (), self.collate.exclude_keys or ()
+            numbers, set(self.collate.follow_batch or ()), set(self.collate.exclude_keys or ())
         )
         return self.collate([self.dataset[place] for place in places]) if batch is None else batch

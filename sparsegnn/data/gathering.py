@@ -110,6 +110,9 @@ def _is_stored(graph: Any, data: Any) -> bool:
             ):
                 if value.untyped_storage().data_ptr() != whole.untyped_storage().data_ptr():
                     return False
+                resized = sum(a != b for a, b in zip(value.shape[::-1], whole.shape[::-1], strict=False))
+                if value.dtype != whole.dtype or resized > 1 or not 0 <= whole.dim() - value.dim() <= 1:
+                    return False
             elif isinstance(value, Tensor) and name != "num_nodes":
                 return False
     return True

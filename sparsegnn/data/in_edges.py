@@ -54,12 +54,27 @@ def checked_weights(name: str, weights: Any, count: int) -> Tensor:
 
 def edge_index_of(store: Any) -> Tensor:
     """A store's edges as a plain [2, E] tensor on the CPU. Those of an `adj_t` are in the order of its values."""
+    edges = None
     if "edge_index" in store:
         edges = store.edge_index
-        return (edges.as_tensor() if hasattr(edges, "as_tensor") else edges).cpu()
+        edges = torch.as_tensor(edges.as_tensor() if hasattr(edges, "as_tensor") else edges).cpu()
     if "adj_t" not in store:
-        return torch.empty(2, 0, dtype=torch.int64, device="cpu")
-    matrix = store.adj_t
+        return torch.empty(2, 0, dtype=torch.int64, device="cpu") if edges is None else edges
+    entries = _entries_of(store.adj_t)
+    cause = "; a matrix merges repeated edges, so coalesce the graph first"
+    if edges is not None and not torch.equal(edges.long(), entries.long()):
+        raise ValueError(
+            f"edge_index and adj_t must list the same edges in the same order{cause}, or keep only one"
+        )
+    for name in "edge_attr", "edge_weight", "edge_type":
+        if name in store and len(store[name]) != entries.shape[1]:
+            raise ValueError(
+                f"{name} has {len(store[name])} rows, but adj_t has {entries.shape[1]} entries{cause}"
+            )
+    return entries
+
+
+def _entries_of(matrix: Any) -> Tensor:
     if not isinstance(matrix, Tensor):  # torch_sparse's
         return torch.stack(matrix.coo()[1::-1]).cpu()
     if matrix.layout is torch.sparse_csr:

@@ -62,11 +62,9 @@ class _Loader(ArrayIndexed):
 
     def collate_fn(self, index: Tensor | np.ndarray | list[int]) -> Any:
         """Sample the subgraph around these places among the seeds."""
-        # NumPy reads a list several times faster than torch does.
-        places = (
-            torch.from_numpy(np.array(index, np.int64)) if isinstance(index, (list, np.ndarray)) else index
-        )
-        return self._pyg_loader.collate_fn(self, places)
+        if not isinstance(index, Tensor):  # NumPy reads a list several times faster than torch does
+            index = torch.from_numpy(np.array(index, np.int64, ndmin=1))
+        return self._pyg_loader.collate_fn(self, index)
 
     def filter_fn(self, out: Any) -> Any:
         """The batch for a sampler's output."""
@@ -157,7 +155,7 @@ class NeighborLoader(_Loader, torch_geometric.loader.NeighborLoader):
         arguments = dict(locals())
         if input_time is not None and time_attr is None:
             raise ValueError("input_time needs time_attr, the attribute that holds the graph's times")
-        sampler = self._sampler_for(arguments)
+        sampler, input_time = self._sampler_for(arguments), _as_tensor(input_time)
         if self._own_sampler is not None:
             input_nodes = _checked_seeds(sampler, input_nodes, input_time)
         self._pyg_loader.__init__(
@@ -231,6 +229,7 @@ class LinkNeighborLoader(_Loader, torch_geometric.loader.LinkNeighborLoader):
                 "temporal sampling needs both edge_label_time and time_attr, but only one was given"
             )
         sampler = self._sampler_for(arguments)
+        edge_label, edge_label_time = _as_tensor(edge_label), _as_tensor(edge_label_time)
         if self._own_sampler is not None:
             edge_label_index = _checked_links(sampler, data, edge_label_index, edge_label, edge_label_time)
         self._pyg_loader.__init__(
@@ -240,6 +239,10 @@ class LinkNeighborLoader(_Loader, torch_geometric.loader.LinkNeighborLoader):
         if self._own_sampler is not None and self.neg_sampling is not None:
             sampler.candidates(self.neg_sampling, self.input_data.input_type)  # once, before workers start
         self._keep(arguments, "edge_label", "edge_label_time")
+
+
+def _as_tensor(numbers: Any) -> Tensor | None:
+    return None if numbers is None else torch.as_tensor(numbers)
 
 
 def _checked_seeds(sampler: NeighborSampler, given: Any, times: Tensor | None) -> Any:
@@ -257,6 +260,10 @@ def _checked_seeds(sampler: NeighborSampler, given: Any, times: Tensor | None) -
         seeds = torch.as_tensor(seeds, device="cpu")
         if seeds.dtype is torch.bool and seeds.shape != (size,):
             raise ValueError(f"a mask of input_nodes must have shape [{size}], got {list(seeds.shape)}")
+        if seeds.dtype is torch.uint8 and seeds.shape == (size,) and not (seeds > 1).any():
+            raise ValueError(
+                "input_nodes looks like a mask, but is uint8; convert it with .bool() or .long()"
+            )
         if seeds.dim() != 1:
             raise ValueError(
                 f"input_nodes must be a mask or a list of integers, got shape {list(seeds.shape)}"
@@ -266,7 +273,7 @@ def _checked_seeds(sampler: NeighborSampler, given: Any, times: Tensor | None) -
             seeds = seeds.long()
         count = int(seeds.sum()) if seeds.dtype is torch.bool else len(seeds)
     if times is not None:
-        sampler.clock.ticks("input_time", times, count)
+        sampler.check_seed_times("input_time", times, count)
     elif sampler.is_temporal:
         sampler.require_node_times(kind)
     return seeds if kind is None else (kind, seeds)
@@ -292,7 +299,7 @@ def _checked_links(
     if labels is not None and len(labels) != links.shape[1]:
         raise ValueError(f"edge_label has {len(labels)} labels for {links.shape[1]} links")
     if times is not None:
-        sampler.clock.ticks("edge_label_time", times, links.shape[1])
+        sampler.check_seed_times("edge_label_time", times, links.shape[1])
     return links.long() if relation is None else (relation, links.long())
 
 

@@ -43,6 +43,8 @@ def restore_matrices(batch: Any, original: Any, layouts: dict[Any, torch.layout]
         if values is None:  # the edges of a bidirectional batch are not the graph's own
             values = torch.ones(indices.shape[1], device=indices.device)
             indices = torch.sparse_coo_tensor(indices, values, check_invariants=False).coalesce().indices()
+        if len(values) != indices.shape[1]:
+            raise ValueError("adj_t has changed since the loader was made")
         shape = (*store.size()[::-1], *values.shape[1:])
         # Sampling with replacement repeats entries, which converting the layout would add up.
         if layout is torch.sparse_coo:

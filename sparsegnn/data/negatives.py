@@ -14,7 +14,7 @@ Endpoint = Literal["src", "dst"]
 
 
 class Candidates:
-    """The nodes of one type, in the order of their `times` if they have any, and their `weights` if any."""
+    """The nodes of one type, in the order of their `times` if they have any, less those whose `weights` are 0."""
 
     def __init__(self, name: str, size: int, times: np.ndarray | None, weights: Tensor | None) -> None:
         self.size, self.order, self.times, self.running = size, None, None, None
@@ -24,7 +24,10 @@ class Candidates:
             weights = checked_weights(name, weights, size)
             if not weights.any():
                 raise ValueError(f"{name} has no positive weight")
-            self.running = (weights if self.order is None else weights[self.order]).cumsum(0)
+            order = torch.arange(size, device="cpu") if self.order is None else self.order
+            kept = weights[order] > 0
+            self.order, self.times = order[kept], None if self.times is None else self.times[kept]
+            self.size, self.running = len(self.order), weights[self.order].cumsum(0)
 
     def draw(self, count: int, limits: Tensor | None, generator: torch.Generator | None) -> Tensor:
         """`count` nodes, each no later than its limit. Where none is that early, the earliest stands in."""

@@ -75,6 +75,10 @@ class NeighborSampler(BaseSampler):
         self._sorts_edges = any("adj_t" in store for store in edges.values())
 
         node_times, edge_times = _times(time_attr, nodes, edges)
+        # Where the times could be either's, PyG takes them for the nodes'.
+        self._is_ambiguous = (
+            None in node_times and "node" not in f"{time_attr}" and data.num_edges == data.num_nodes
+        )
         floats = (torch.as_tensor(times).is_floating_point() for times in (node_times | edge_times).values())
         self.clock = Clock(any(floats))
         self.node_times = {
@@ -207,6 +211,15 @@ class NeighborSampler(BaseSampler):
             return self.clock.ticks("input_time", times[kind], len(nodes))
         self.require_node_times(kind)
         return self.node_times[kind][nodes]
+
+    def check_seed_times(self, name: str, times: Any, count: int) -> None:
+        """Require `count` times, and that the graph's own are not mistaken for those of its nodes."""
+        if self._is_ambiguous:
+            raise ValueError(
+                "the graph has as many nodes as edges, so its times could be those of either; put 'node' or 'edge' "
+                "in the name of time_attr"
+            )
+        self.clock.ticks(name, times, count)
 
     def require_node_times(self, kind: Hashable) -> None:
         """Seeds that are given no time take their own."""

@@ -201,6 +201,7 @@ def test_changes_to_the_data_set_are_seen():
         lambda: setattr(dataset, "transform", None),
         lambda: setattr(dataset._data, "y", dataset._data.y * 2),  # which PyG's cached graphs do not show
         lambda: setattr(dataset, "_data_list", None),
+        lambda: setattr(dataset._data, "x", dataset._data.x[:, :2]),
         lambda: setattr(dataset, "_data_list", [molecule(2) for _ in range(11)]),
     ]
     for change in changes:
@@ -224,6 +225,15 @@ def test_workers(method):
     first, second = iter(loader), iter(loader)
     assert first is second
     assert_same(list(loader), list(torch_geometric.loader.DataLoader(dataset, 4)))
+
+
+def negate_labels(_):
+    torch.utils.data.get_worker_info().dataset.transform = lambda graph: graph.update({"y": -graph.y})
+
+
+def test_a_worker_s_changes_to_its_data_set():
+    (batch,) = DataLoader(stored(molecule, 3), 3, num_workers=1, worker_init_fn=negate_labels)
+    assert batch.y.tolist() == [0, -1, -2]
 
 
 def test_an_index_out_of_range_is_an_error():

@@ -478,3 +478,28 @@ def test_bad_links_are_named(options, error, words):
 def test_a_hop_that_is_too_large_is_refused_before_it_is_drawn():
     with pytest.raises(ValueError, match="lower num_neighbors"):
         next(iter(NeighborLoader(star(), [2**30], [0] * 4, replace=True, batch_size=4)))
+
+
+@pytest.mark.filterwarnings("ignore:.*[Ss]parse")
+def test_a_matrix_that_disagrees_with_the_edges_is_refused():
+    edges = torch.tensor([[0, 0, 1], [1, 1, 0]])
+    matrix = torch.sparse_coo_tensor(edges.flip(0), torch.ones(3)).to_sparse_csr()
+    for other in {"edge_index": edges}, {"edge_attr": torch.ones(3, 2)}:
+        with pytest.raises(ValueError, match="coalesce the graph first"):
+            NeighborLoader(Data(adj_t=matrix, num_nodes=2, **other), [1])
+
+
+def test_times_that_could_be_those_of_nodes_or_of_edges():
+    times = torch.tensor([9, 0, 0])
+    ring = Data(edge_index=torch.tensor([[1, 2, 0], [0, 1, 2]]), num_nodes=3, time=times, edge_time=times)
+    with pytest.raises(ValueError, match="as many nodes as edges"):
+        NeighborLoader(ring, [1], [0], [5], time_attr="time")
+    assert next(iter(NeighborLoader(ring, [1], [0], [5], time_attr="edge_time"))).num_edges == 0
+    assert next(iter(NeighborLoader(ring, [1], [0], time_attr="time"))).num_edges == 1
+
+
+def test_no_negative_has_the_weight_0_and_numpy_inputs_are_taken():
+    data, times = star(time=torch.arange(6)), torch.zeros(5).numpy()
+    negatives = NegativeSampling("binary", dst_weight=torch.tensor([0.0, 0, 0, 1, 1, 0]))
+    for batch in LinkNeighborLoader(data, [], None, times, times, neg_sampling=negatives, time_attr="time"):
+        assert batch.n_id[batch.edge_label_index[1, 1]] == 3
