@@ -9,6 +9,7 @@ import torch_geometric.nn.conv
 
 from sparsegnn.nn import conv
 from sparsegnn.nn.compiled import MessagePassing
+from sparsegnn.nn.forwards import replacement_for
 from sparsegnn.nn.graphs import GRAPH_FORMS, in_pyg_form
 from sparsegnn.nn.swap import swap_layers
 
@@ -47,7 +48,7 @@ def _offer(name: str, original: Any) -> type:
         "__doc__": f"PyG's `{name}`, with its arguments, parameters and results, and with fused messages.",
     }
     if issubclass(original, torch_geometric.nn.MessagePassing):
-        namespace["forward"] = _taking_any_graph(name, original.forward)
+        namespace["forward"] = _taking_any_graph(name, replacement_for(original.forward) or original.forward)
         return type(name, (MessagePassing, original), namespace)
 
     @functools.wraps(original.__init__)

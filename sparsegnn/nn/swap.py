@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from sparsegnn.nn import conv, pyg
 from sparsegnn.nn.compiled import MessagePassing
 from sparsegnn.nn.fallback import state_reason
+from sparsegnn.nn.forwards import replacement_for
 from sparsegnn.nn.hetero_linear import HeteroLinear
 from sparsegnn.nn.layer import Layer
 from sparsegnn.nn.modules import is_swapped, namespace_like, new_subclass, swap_modules
@@ -132,6 +133,8 @@ def _swapped_class(cls: type, hand_written: type[Layer] | None) -> type[MessageP
 
     namespace = namespace_like(cls, _new_swapped, cls, hand_written and hand_written._pyg_class)
     if hand_written is None:
+        if (forward := replacement_for(cls.forward)) is not None:  # type: ignore[attr-defined]
+            namespace["forward"] = forward
         return new_subclass(cls, (MessagePassing, cls), namespace)
     return new_subclass(cls, (cls, hand_written), namespace | pyg.untemplated_methods())
 
