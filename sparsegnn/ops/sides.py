@@ -16,6 +16,7 @@ class Sides:
         self.indices: list[Tensor] = []
         self.sizes: list[int] = []
         self._numbers: dict[tuple[object, ...], int] = {}
+        self._owners: dict[int, object] = {}  # for a copied index, the memory by which the cache finds it again
         self._structures: dict[tuple[int, int], Structure] = {}
 
     @staticmethod
@@ -52,7 +53,7 @@ class Sides:
             return self._structures[cols, rows].T
         if (rows, cols) not in self._structures:
             shape = self.sizes[rows], self.sizes[cols]
-            self._structures[rows, cols] = cached(self.indices[rows], self.indices[cols], shape)
+            self._structures[rows, cols] = cached(self.indices[rows], self.indices[cols], shape, self._owners.get(rows))
         return self._structures[rows, cols]
 
     def before_write(self, x: Tensor) -> None:
@@ -60,5 +61,5 @@ class Sides:
         address = x.untyped_storage().data_ptr()
         for key, side in list(self._numbers.items()):
             if self.indices[side].untyped_storage().data_ptr() == address:
-                self.indices[side] = self.indices[side].clone()
+                self.indices[side], self._owners[side] = self.indices[side].clone(), x.untyped_storage()
                 del self._numbers[key]
