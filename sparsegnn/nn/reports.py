@@ -45,7 +45,7 @@ def report(model: torch.nn.Module) -> Report:
     >>> import torch_geometric.nn as pyg
     >>> from sparsegnn import accelerate
     >>> layer = accelerate(pyg.EdgeConv(torch.nn.Linear(128, 64)))
-    >>> _ = layer(torch.randn(100, 64), torch.randint(100, (2, 5000)))
+    >>> _ = layer(torch.randn(100, 64), torch.randint(100, (2, 20_000)))
     >>> report(layer)
     name     layer     path      fused as
     (model)  EdgeConv  compiled  a kernel

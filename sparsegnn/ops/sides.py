@@ -16,7 +16,9 @@ class Sides:
         self.indices: list[Tensor] = []
         self.sizes: list[int] = []
         self._numbers: dict[tuple[object, ...], int] = {}
-        self._owners: dict[int, object] = {}  # for a copied index, the memory by which the cache finds it again
+        self._owners: dict[
+            int, object
+        ] = {}  # for a copied index, the memory by which the cache finds it again
         self._structures: dict[tuple[int, int], Structure] = {}
 
     @staticmethod
@@ -53,7 +55,9 @@ class Sides:
             return self._structures[cols, rows].T
         if (rows, cols) not in self._structures:
             shape = self.sizes[rows], self.sizes[cols]
-            self._structures[rows, cols] = cached(self.indices[rows], self.indices[cols], shape, self._owners.get(rows))
+            self._structures[rows, cols] = cached(
+                self.indices[rows], self.indices[cols], shape, self._owners.get(rows)
+            )
         return self._structures[rows, cols]
 
     def before_write(self, x: Tensor) -> None:

@@ -208,7 +208,7 @@ def test_under_a_profiler_that_records_shapes():
 
 
 @pytest.mark.real_thresholds
-@pytest.mark.parametrize(("edges", "hidden", "fuses"), [(60, 8, False), (9000, 8, True), (2000, 256, True)])
+@pytest.mark.parametrize(("edges", "hidden", "fuses"), [(60, 8, False), (17_000, 8, True), (2100, 256, True)])
 def test_a_small_call_runs_as_in_pyg(edges, hidden, fuses):
     arguments = torch.randn(50, 32, requires_grad=True), torch.randint(50, (2, edges))
     (row,) = report(assert_as_pyg(pyg.EdgeConv(mlp(64, hidden, 4)(), "sum"), arguments))
