@@ -16,9 +16,14 @@ PANELS = {
         "GCN, SAGE and GIN layers": "GCN, SAGE and GIN layers",
         "GAT, GATv2 and Transformer layers": "GAT, GATv2 and Transformer layers",
         "The other layers": "The other layers",
+        "Fusable messages": "Compiled messages, mean degree 16",
+        "Fusable messages, mean degree 50": "Compiled messages, mean degree 50",
+        "Fusable messages, new batches of molecules": "Compiled messages, molecules",
+        "RGCN layers": "RGCN layers",
         "Stock models, training, against PyG at its best": "PyG's stock models, training",
     },
     "Against the script as written: PyG on edge_index": {
+        "Whole training steps, against the script as written": "Training steps of typical scripts",
         "A layer on a new graph": "A layer on a new graph",
         "Stock models, training, against the script as written": "PyG's stock models, training",
     },
@@ -28,7 +33,7 @@ PANELS = {
 def main(source: str, target: str) -> None:
     times = pandas.read_csv(source).pivot(index=["group", "case"], columns="contender", values="ms")
     ratios = times.drop(columns=OURS).min(axis=1) / times[OURS]
-    figure = Figure(figsize=(8, 4.4), dpi=130, layout="constrained")
+    figure = Figure(figsize=(8, 5.6), dpi=130, layout="constrained")
     panels = figure.subplots(len(PANELS), sharex=True, height_ratios=[len(rows) for rows in PANELS.values()])
     for axes, (title, labels) in zip(panels, PANELS.items(), strict=True):
         for line, group in enumerate(labels):
@@ -41,7 +46,7 @@ def main(source: str, target: str) -> None:
         axes.axvline(1, color="0.4", linewidth=1)
         axes.set(xscale="log", ylim=(len(labels) - 0.5, -0.5))
         axes.set_title(title, loc="left", fontsize="medium", fontweight="bold")
-        axes.set_xticks(ticks := [1, 2, 5, 10, 20], [f"{tick}x" for tick in ticks])
+        axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50], [f"{tick}x" for tick in ticks])
         axes.set_yticks(range(len(labels)), labels.values())
         axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)

@@ -75,17 +75,17 @@ def _arguments(letters: str, graph: Graph, width: int, dtype: torch.dtype) -> li
     return [makers[letter]() for letter in letters]
 
 
-def _molecules(device: torch.device) -> Graph:
-    """128 chains of 23 atoms with two rings each, so the mean degree is about 2."""
+def _molecules(count: int, device: torch.device) -> Graph:
+    """Chains of 23 atoms with two rings each, so the mean degree is about 2."""
     generator, graphs = torch.Generator().manual_seed(0), []
-    for _ in range(128):
+    for _ in range(count):
         atoms = torch.arange(1, 23)
         parents = (atoms - 1 - torch.randint(2, (22,), generator=generator)).clamp(min=0)
         rings = torch.randint(17, (2,), generator=generator)
         bonds = torch.stack([torch.cat([atoms, rings]), torch.cat([parents, rings + 5])])
         graphs.append(Data(edge_index=to_undirected(bonds), num_nodes=23))
     batch = Batch.from_data_list(graphs)
-    return Graph("128 molecules", batch.edge_index.to(device), batch.num_nodes)
+    return Graph(f"{count} molecules", batch.edge_index.to(device), batch.num_nodes)
 
 
 def _step(layer: Module, arguments: list[Tensor], prepare: Callable[[Module], Any], fresh: bool) -> Run:
@@ -137,9 +137,8 @@ def generated_dense(settings: Settings) -> Iterator[Case]:
 
 @suite
 def generated_molecules(settings: Settings) -> Iterator[Case]:
-    return _cases(
-        settings, "Fusable messages, new batches of molecules", FUSABLE, [_molecules(settings.device)], True
-    )
+    batches = [_molecules(count, settings.device) for count in (128, 512)]
+    return _cases(settings, "Fusable messages, new batches of molecules", FUSABLE, batches, fresh=True)
 
 
 @suite
