@@ -84,9 +84,10 @@ class Gatherer:
         """The batch of the graphs at these places, or None if PyG's code has to make it."""
         if self.template is None or not len(places):
             return None
-        indices = self.dataset._indices
+        indices = self.dataset.indices()
+        is_whole = isinstance(indices, range) and indices == range(self.size)
         try:
-            numbers = np.array(places if indices is None else [indices[place] for place in places])
+            numbers = np.array(places if is_whole else [indices[place] for place in places])
             if numbers.dtype != np.int64 or numbers.ndim != 1 or numbers.view(np.uint64).max() >= self.size:
                 return None
             return _Batching(self, numbers).batch(follow_batch, exclude_keys)

@@ -177,7 +177,7 @@ def test_many_relations_cost_neither_calls_nor_memory(name):
     assert max(event.self_cpu_memory_usage for event in events) < 500 * 300 * 16 * 8 / 20
 
 
-@pytest.mark.parametrize(("is_sorted", "bias"), itertools.product((False, True), repeat=2))
+@pytest.mark.parametrize(("is_sorted", "bias"), list(itertools.product((False, True), repeat=2)))
 def test_hetero_linear(backend, is_sorted, bias):
     inputs = Inputs(backend.device)
     types = inputs.types(9, NODES)
