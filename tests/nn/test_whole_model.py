@@ -425,6 +425,7 @@ def test_compile_export_transforms_and_inference_mode():
         torch.jit.script(model)
 
 
+@pytest.mark.filterwarnings("error:Dynamo")  # as it warns if it traces the recorder
 def test_a_compiled_part_inside_the_model():
     def forward(model, z, pairs):
         return model.lin(model.score(z[pairs[0]], z[pairs[1]]))

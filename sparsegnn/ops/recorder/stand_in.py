@@ -7,7 +7,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from sparsegnn.compat import subclasses
+from sparsegnn.compat import inside_compiled_call, subclasses, without_dynamo
 from sparsegnn.formula import Expr
 
 
@@ -93,7 +93,14 @@ class StandIn(Tensor):
 def make_real(x: Any, cause: str) -> None:
     """If x is a stand-in, turn that very object into a plain tensor. `cause` is the operation that needs it."""
     if type(x) is StandIn:
-        x.tape.realize(x, cause)
+        (_realize_outside_dynamo if inside_compiled_call() else _realize)(x, cause)
+
+
+def _realize(x: StandIn, cause: str) -> None:
+    x.tape.realize(x, cause)
+
+
+_realize_outside_dynamo = without_dynamo(_realize)
 
 
 def stand_ins_among(args: Any, kwargs: Any) -> list[StandIn]:
