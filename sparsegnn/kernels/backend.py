@@ -13,6 +13,7 @@ Callers have checked all shapes, dtypes and devices. Tensors may have any stride
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -222,6 +223,8 @@ class Backend(ABC):
 
     # Formulas
 
+    _generator: ModuleType  # whose `evaluate` runs the programs that `generates` admits
+
     def generates(self, program: Program) -> bool:
         """Whether `evaluate` runs this program, and so all its derivatives, in generated kernels."""
         return False
@@ -241,9 +244,10 @@ class Backend(ABC):
         is [the side's size, ...], [E, ...] or, if shared, [...], in any floating dtype. A seed is an int64 scalar.
         Operands that the program does not read may be None.
         """
-        return evaluate_in_blocks(
-            (entries, entries.T, *lookups), program, dtype, scalars, operands, whole=False
-        )
+        sides = (entries, entries.T, *lookups)
+        if self.generates(program):
+            return self._generator.evaluate(sides, program, dtype, scalars, operands)
+        return evaluate_in_blocks(sides, program, dtype, scalars, operands, whole=False)
 
     # Maxima and minima. Features are float32 or float64 here, so that backward can find the winners again.
     # A gate compares own[i] with other[j], feature by feature. It is open where

@@ -1,6 +1,6 @@
 """The kernel interface on the CPU: allocate results, pick tiles, launch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numba
@@ -191,21 +191,10 @@ class Cpu(HostBackend):
     ) -> tuple[Tensor]:
         return (typed_kernels.typed_outer(typed.pairs, values, x, y),)
 
+    _generator = generated
+
     def generates(self, program: Program) -> bool:
         return generated.is_worthwhile(program.origin)
-
-    def evaluate(
-        self,
-        entries: Entries,
-        lookups: Sequence[Entries],
-        program: Program,
-        dtype: torch.dtype,
-        scalars: Sequence[float],
-        *operands: Maybe,
-    ) -> tuple[Tensor, ...]:
-        if not self.generates(program):
-            return super().evaluate(entries, lookups, program, dtype, scalars, *operands)
-        return generated.evaluate((entries, entries.T, *lookups), program, dtype, scalars, operands)
 
     def _evaluate_one(
         self, entries: Entries, program: Program, *operands: Maybe, scalar: float = 0

@@ -1,7 +1,5 @@
 """`Backend` in terms of the Triton kernels."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -73,21 +71,10 @@ class Triton(Backend):
         reduce_rows(work, d_x, values, grad, row_scale=col_scale, col_scale=row_scale, own=x, dots=d_values)
         return d_values, d_x
 
+    _generator = generated
+
     def generates(self, program: Program) -> bool:
         return generated.fits(program.origin)
-
-    def evaluate(
-        self,
-        entries: Entries,
-        lookups: Sequence[Entries],
-        program: Program,
-        dtype: torch.dtype,
-        scalars: Sequence[float],
-        *operands: Maybe,
-    ) -> tuple[Tensor, ...]:
-        if not self.generates(program):
-            return super().evaluate(entries, lookups, program, dtype, scalars, *operands)
-        return generated.evaluate((entries, entries.T, *lookups), program, dtype, scalars, operands)
 
     def extremum(self, entries: Entries, values: Maybe, x: Tensor, largest: bool) -> Tensor:
         out = like_rows(entries, x)
