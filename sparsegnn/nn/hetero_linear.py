@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sparsegnn.compat import autocast_dtype, tracing, under_functorch
 from sparsegnn.nn.scope import note_steps, resume, suspend
+from sparsegnn.ops.checks import WIDE_FLOATS
 from sparsegnn.ops.recorder.operands import PLAIN_TYPES
 from sparsegnn.ops.spmm import spread_rows
 from sparsegnn.ops.typed import Typed, typed_spmm
@@ -52,7 +53,7 @@ class HeteroLinear(torch_geometric.nn.HeteroLinear):
         ):
             return None
         fits = x.layout is torch.strided and x.shape == (*type_vec.shape, weight.shape[1]) and x.dim() == 2
-        is_wide = x.dtype is weight.dtype and x.dtype in (torch.float32, torch.float64)
+        is_wide = x.dtype is weight.dtype and x.dtype in WIDE_FLOATS
         if not (fits and is_wide and type_vec.dtype is torch.int64) or weight.is_meta:
             return None
         if autocast_dtype(x.device.type) is not None or (

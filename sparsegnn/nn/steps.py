@@ -12,16 +12,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparsegnn.ops import dense, indexed
+from sparsegnn.ops.checks import FLOATS, WIDE_FLOATS
 from sparsegnn.ops.nonzeros import Nonzeros, Unwritten, nonzeros_of
-from sparsegnn.ops.recorder.operands import FLOATS, PLAIN_TYPES
+from sparsegnn.ops.recorder.operands import PLAIN_TYPES
 
 # Numbers, below which torch's own operator takes less time than our call.
 _LEAST_DROPPED = 1 << 13
 _LEAST_COMPARED = 1 << 14
 _LEAST_MOVED = 1 << 20
 _LEAST_SELECTED = 1 << 12
-
-_WIDE = (torch.float32, torch.float64)
 
 
 class Caller(Protocol):
@@ -121,7 +120,7 @@ def _scatter(
         return None
     if not (_is_floating(input) and _is_index(index) and dim in (0, -src.dim()) and input.dtype is src.dtype):
         return None
-    if src.dtype not in _WIDE or not len(input) or (input.requires_grad and not is_sum):
+    if src.dtype not in WIDE_FLOATS or not len(input) or (input.requires_grad and not is_sum):
         return None
     if index.shape != src.shape or input.shape[1:] != src.shape[1:]:
         return None
@@ -172,7 +171,7 @@ def _gather(func: Any, scope: Caller, args: Any, kwargs: dict[str, Any]) -> Tens
     numbers = len(index) * (x.numel() // len(x))
     if numbers < _LEAST_SELECTED or (x.dim() > 1 and not x.is_contiguous()):
         return None
-    is_ours = numbers >= _LEAST_MOVED and x.dim() == 2 and x.dtype in _WIDE
+    is_ours = numbers >= _LEAST_MOVED and x.dim() == 2 and x.dtype in WIDE_FLOATS
     try:
         out = indexed.gather_rows(x, index) if is_ours else x.index_select(0, index)
     except (IndexError, RuntimeError):  # torch counts a negative index from the end, or says what is wrong

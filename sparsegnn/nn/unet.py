@@ -7,6 +7,7 @@ from torch import Tensor
 from sparsegnn.compat import tracing, under_functorch
 from sparsegnn.nn.graphs import edge_index_of
 from sparsegnn.nn.scope import note_steps, resume, suspend
+from sparsegnn.ops.checks import WIDE_FLOATS
 from sparsegnn.ops.recorder.operands import PLAIN_TYPES
 from sparsegnn.ops.sparse_product import sparse_product
 from sparsegnn.pattern import Pattern, structure_of
@@ -19,12 +20,7 @@ class GraphUNet(torch_geometric.nn.GraphUNet):
     def augment_adj(self, edge_index: Tensor, edge_weight: Tensor, num_nodes: int) -> tuple[Tensor, Tensor]:
         """The edges and weights of (A + I)^2 without its diagonal, where A has no self-loops."""
         is_plain = all(type(x) in PLAIN_TYPES and x.is_cpu for x in (edge_index, edge_weight))
-        if (
-            tracing()
-            or under_functorch()
-            or not is_plain
-            or edge_weight.dtype not in (torch.float32, torch.float64)
-        ):
+        if tracing() or under_functorch() or not is_plain or edge_weight.dtype not in WIDE_FLOATS:
             return super().augment_adj(edge_index, edge_weight, num_nodes)
         scope = suspend()
         try:

@@ -7,13 +7,15 @@ from sparsegnn.kernels import sum_dtype
 from sparsegnn.pattern import AnyStructure
 from sparsegnn.pattern.pattern import check_dense
 
-_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+WIDE_FLOATS = (torch.float32, torch.float64)
+HALF_FLOATS = (torch.bfloat16, torch.float16)
+FLOATS = WIDE_FLOATS + HALF_FLOATS
 
 
 def check(structure: AnyStructure, name: str, x: Tensor, *shapes: tuple[int | str, ...]) -> None:
     """Require a dense floating tensor on the pattern's device, in one of `shapes`; a letter admits any size."""
     check_dense(name, x)
-    if x.dtype not in _FLOATS:
+    if x.dtype not in FLOATS:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
     if x.device != structure.device:
         raise ValueError(f"{name} is on {x.device} but the pattern is on {structure.device}")

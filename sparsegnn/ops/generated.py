@@ -14,14 +14,12 @@ from sparsegnn.formula.rewrites import Setting
 from sparsegnn.kernels import backend_for
 from sparsegnn.kernels.interpreter import Interpreter
 from sparsegnn.ops import dense
-from sparsegnn.ops.checks import cast
+from sparsegnn.ops.checks import HALF_FLOATS, cast
 from sparsegnn.ops.products import reduce_rows
 from sparsegnn.ops.routing import EagerOperator
 from sparsegnn.ops.sides import Sides
 from sparsegnn.ops.spmm import count_power
 from sparsegnn.pattern import Structure
-
-_HALF = (torch.bfloat16, torch.float16)
 
 
 class Run:
@@ -46,7 +44,7 @@ class Run:
             degrees=tuple(
                 [1 << (sides.edges // size).bit_length() >> 1 if size else 0 for size in sides.sizes]
             ),
-            precise=dtypes.isdisjoint(_HALF),
+            precise=dtypes.isdisjoint(HALF_FLOATS),
             differentiated=torch.is_grad_enabled() and any(x.requires_grad for x in used),
         )
         self.copies = self.copies and setting.differentiated
@@ -112,7 +110,8 @@ class Run:
         if step.kind != "sum" or (weights is not None and weights.requires_grad):
             self._protect(step.features)
         x = self.operands[step.features]
-        x = x if cols == EDGE and x.dtype in _HALF and self.dtype is torch.float32 else cast(x, self.dtype)
+        if not (cols == EDGE and x.dtype in HALF_FLOATS and self.dtype is torch.float32):
+            x = cast(x, self.dtype)
         if weights is not None and step.heads > 1:
             return reduce_rows(
                 structure, weights.reshape(-1, step.heads), x.reshape(len(x), step.heads, -1), "sum"

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sparsegnn.compat import autocast_dtype, subclasses, tracing, under_functorch
 from sparsegnn.kernels import chosen, has_host_backend, host_backend
+from sparsegnn.ops.checks import WIDE_FLOATS
 from sparsegnn.pattern import Structure
 from sparsegnn.pattern.structure import LIMIT
 
@@ -63,7 +64,7 @@ def _can_scan(x: Tensor) -> bool:
         and x.layout is torch.strided
         and not x.is_nested
         and x.shape[1] >= _LEAST_WIDTH
-        and x.dtype in (torch.float32, torch.float64)
+        and x.dtype in WIDE_FLOATS
         and x.is_contiguous()
         and not under_functorch()
         and autocast_dtype("cpu") is None

@@ -14,7 +14,7 @@ from sparsegnn.formula.elementwise import less, sign, where
 from sparsegnn.formula.expression import apply
 from sparsegnn.kernels.dropout import rescale
 from sparsegnn.ops.attention import draw_seed
-from sparsegnn.ops.recorder.operands import FLOATS
+from sparsegnn.ops.checks import FLOATS
 from sparsegnn.ops.recorder.rules import (
     as_edges,
     dtype_of,

@@ -10,7 +10,7 @@ from sparsegnn.formula import Expr
 from sparsegnn.formula import expression as e
 from sparsegnn.formula.elementwise import equal, less, where
 from sparsegnn.formula.expression import apply
-from sparsegnn.ops.recorder.operands import FLOATS
+from sparsegnn.ops.checks import FLOATS
 from sparsegnn.ops.recorder.rules import (
     as_edges,
     dtype_of,

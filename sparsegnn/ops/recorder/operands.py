@@ -6,7 +6,6 @@ from torch import Tensor
 from sparsegnn.formula import SHARED, Expr
 from sparsegnn.formula import expression as e
 
-FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 

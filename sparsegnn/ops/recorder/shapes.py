@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.formula import expression as e
-from sparsegnn.ops.recorder.operands import FLOATS
+from sparsegnn.ops.checks import FLOATS
 from sparsegnn.ops.recorder.rules import (
     RULES,
     Rule,
