@@ -38,6 +38,10 @@ class Dataset:
         origin: `{"source": ..., "options": {...}}`, plain JSON data with absolute paths, with which `read`
             finds the same graph again. None for a `Data` object.
         files: The files that it was read from. A job refuses to replace them.
+        warnings: What may make a result wrong or misleading, such as a likely leak. Unlike `notes`, each asks
+            for the user's judgement.
+        edge_statistics: float32 `[N, S]`, each node's count of edges and the statistics of their weights,
+            from before repeats were merged. None if `data` has the edges as they were given.
     """
 
     data: Data
@@ -51,6 +55,8 @@ class Dataset:
     mapped: bool = False
     origin: dict[str, Any] | None = None
     files: list[Path] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    edge_statistics: Tensor | None = None
 
     def split(self, run: int = 0, seed: int = 0) -> Split:
         """The masks of run number `run`: the data's own, in turn, or else drawn from `seed + run`."""

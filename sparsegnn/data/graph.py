@@ -9,6 +9,7 @@ import torch
 from torch_geometric.data import Data
 
 from sparsegnn.data.dataset import MASKS, Dataset, from_data
+from sparsegnn.data.edge_statistics import edge_statistics, listed_both_ways
 from sparsegnn.data.errors import DataError
 from sparsegnn.data.limits import MAX_CLASSES, check_dense_size, check_graph_size
 
@@ -43,12 +44,15 @@ def to_dataset(raw: RawGraph, kind: str, name: str, directed: bool, saved: dict[
         raw.x = raw.x.astype(np.float32).toarray()
     if saved is not None:
         _renumber_classes(raw, saved["classes"])
-    edge_index, weight = _merged_edges(raw, directed)
+    _check_ends(raw)
+    statistics = edge_statistics(raw.source, raw.target, raw.weight, raw.nodes, directed)
+    edge_index, weight, both_ways = _merged_edges(raw, directed)
     masks = dict(zip(MASKS, raw.masks, strict=False))
     data = Data(x=raw.x, edge_index=edge_index, edge_weight=weight, y=raw.y, num_nodes=raw.nodes, **masks)
     dataset = from_data(data, name)
     if saved is not None:
         dataset.check_width(saved)
+    dataset.edge_statistics = torch.from_numpy(listed_both_ways(statistics) if both_ways else statistics)
     dataset.kind = kind
     dataset.notes = raw.notes
     dataset.class_names = raw.class_names
@@ -68,8 +72,11 @@ def _renumber_classes(raw: RawGraph, classes: list[str]) -> None:
     raw.class_names = list(classes)
 
 
-def _merged_edges(raw: RawGraph, directed: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Distinct edges, sorted by target, so that a pattern built on them needs no permutation."""
+def _merged_edges(raw: RawGraph, directed: bool) -> tuple[torch.Tensor, torch.Tensor | None, bool]:
+    """Distinct edges, their weights, and whether an undirected graph listed every pair in both directions.
+
+    The edges are sorted by target, so that a pattern built on them needs no permutation.
+    """
     listed = len(raw.source)
     matrix = _adjacency(raw)
     if repeats := listed - matrix.nnz:
@@ -77,8 +84,8 @@ def _merged_edges(raw: RawGraph, directed: bool) -> tuple[torch.Tensor, torch.Te
         raw.notes.append(f"repeated edges, merged{added}: {repeats:,}")
     if loops := np.count_nonzero(matrix.diagonal()):
         raw.notes.append(f"self-loops, kept: {loops:,}")
+    one_way = matrix.nnz
     if not directed:
-        one_way = matrix.nnz
         matrix = matrix + matrix.T
         if matrix.nnz > one_way:
             raw.notes.append(f"reverse edges added to make the graph undirected: {matrix.nnz - one_way:,}")
@@ -88,7 +95,16 @@ def _merged_edges(raw: RawGraph, directed: bool) -> tuple[torch.Tensor, torch.Te
     degree = np.diff(matrix.indptr)
     del matrix  # before the second row is touched, to keep the peak near the size of the result
     edge_index[1] = np.repeat(np.arange(raw.nodes, dtype=np.int32), degree)
-    return torch.from_numpy(edge_index), weight
+    return torch.from_numpy(edge_index), weight, not directed and edge_index.shape[1] == one_way
+
+
+def _check_ends(raw: RawGraph) -> None:
+    for end in (raw.target, raw.source):
+        if end.dtype.kind not in "iu":
+            raise DataError(f"edges must be whole node numbers, got {end.dtype}")
+        for node in (end.min(), end.max()) if len(end) else ():
+            if not 0 <= node < raw.nodes:
+                raise DataError(f"an edge names node {node}, but the graph has {raw.nodes:,} nodes, from 0")
 
 
 def _adjacency(raw: RawGraph) -> scipy.sparse.csr_array:
@@ -97,18 +113,8 @@ def _adjacency(raw: RawGraph) -> scipy.sparse.csr_array:
     A weight w is stored as w + 1j. Zero weights then survive SciPy's addition, and after adding the
     transpose the imaginary part counts the directions to average over.
     """
-    ends = (raw.target, raw.source)
+    rows, columns = (end.astype(np.int32, copy=False) for end in (raw.target, raw.source))
     raw.source = raw.target = np.empty(0)
-    for end in ends:
-        if end.dtype.kind not in "iu":
-            raise DataError(f"edges must be whole node numbers, got {end.dtype}")
-        if not len(end):
-            continue
-        for node in (end.min(), end.max()):
-            if not 0 <= node < raw.nodes:
-                raise DataError(f"an edge names node {node}, but the graph has {raw.nodes:,} nodes, from 0")
-    rows, columns = (end.astype(np.int32, copy=False) for end in ends)
-    del ends, end
     values = np.ones(len(rows), bool) if raw.weight is None else raw.weight.astype(np.complex64) + 1j
     matrix = scipy.sparse.coo_array((values, (rows, columns)), shape=(raw.nodes, raw.nodes)).tocsr()
     if raw.weight is not None:
