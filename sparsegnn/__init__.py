@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from sparsegnn.kernels import use_backend
     from sparsegnn.nn import accelerate, compare, report, restore
     from sparsegnn.pattern import Pattern, clear_cache
-    from sparsegnn.train import fit
+    from sparsegnn.train import fit, predict
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "load",
     "nn",
     "ops",
+    "predict",
     "report",
     "restore",
     "sparse",
@@ -36,6 +37,7 @@ _HOMES = {
     "compare": "nn",
     "fit": "train",
     "load": "data",
+    "predict": "train",
     "report": "nn",
     "restore": "nn",
     "use_backend": "kernels",

@@ -13,6 +13,7 @@ from sparsegnn.cli.info import info
 from sparsegnn.cli.predict import predict
 from sparsegnn.cli.train import train
 from sparsegnn.data.errors import is_out_of_memory, one_line, wording_of
+from sparsegnn.train import ResultWarning
 
 app = typer.Typer(
     add_completion=False,
@@ -44,6 +45,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            warnings.simplefilter("ignore", ResultWarning)  # the commands print these themselves
             try:
                 app(arguments, prog_name="sparsegnn")
             finally:

@@ -29,18 +29,25 @@ def predict(
     """Label every node with a saved model."""
     out = None if out is None else out.expanduser()
     folder.require_run(run.expanduser())
-    if out is not None and not overwrite:
-        folder.require_vacant(out.parent, (out.name,))
+    if out is not None:
+        folder.table_suffix(out)
+        if not overwrite:
+            folder.require_vacant(out.parent, (out.name,))
     options.require_source(data)
 
     from sparsegnn import train
-    from sparsegnn.train.reports import write_table
+    from sparsegnn.train.tables import write_table
 
     printer = Printer(stderr=out is None)
     table = train.predict(run, data, tables, device=device, out=out, overwrite=overwrite)
     for note in table.attrs["notes"]:
         printer.line("Note", note)
+    printer.warnings(table.attrs["warnings"])
     if out is None:
         write_table(table, None)
     else:
         printer.line("Saved", f"{out}: predictions for {len(table):,} nodes")
+        for exact in table.attrs["files"][1:]:
+            printer.line(
+                "", f"{exact}: the same, without the apostrophes that keep cells from running as formulas"
+            )

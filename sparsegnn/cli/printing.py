@@ -1,8 +1,8 @@
 """Lines for people. Progress goes to stderr; so does everything else when stdout is for JSON or a table."""
 
+import math
 import os
 import time
-from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -14,7 +14,12 @@ from rich.text import Text
 if TYPE_CHECKING:
     from sparsegnn.train import Result, Trial
 
-_STOPS = {"time": ", out of time", "diverged": ", then the loss diverged"}
+LISTED_CLASSES = 20
+_STOPS = {
+    "behind": ", then stopped as too far behind",
+    "time": ", out of time",
+    "diverged": ", then the loss diverged",
+}
 
 
 def is_first_rank() -> bool:
@@ -28,14 +33,14 @@ class Printer:
     def __init__(self, stderr: bool) -> None:
         self.console = Console(stderr=stderr, quiet=not is_first_rank(), soft_wrap=True, highlight=False)
 
-    def line(self, title: str, text: str, style: str = "") -> None:
+    def line(self, title: str, text: str, style: str = "", title_style: str = "dim") -> None:
         """Print `text` beside `title`, in a Rich `style`. Markup in the text is shown as it is."""
         # The text may come from a file, and must not steer the terminal.
         printable = "".join(letter if letter.isprintable() else " " for letter in text)
-        self.console.print(Text.assemble((f"{title:<10}", "dim"), (printable, style)))
+        self.console.print(Text.assemble((f"{title:<10}", title_style), (printable, style)))
 
     def graph(self, sizes: dict[str, Any]) -> None:
-        """Print the sizes and notes that `data.summary.describe` gives."""
+        """Print the sizes, notes and warnings that `data.summary.describe` gives."""
         features = f"{sizes['features']:,} features" if sizes["features"] else "no features"
         classes = f"{sizes['classes']:,} classes" if sizes["classes"] else "no labels"
         if 0 < sizes["labelled"] < sizes["nodes"]:
@@ -46,30 +51,80 @@ class Printer:
         )
         for note in sizes["notes"]:
             self.line("", note)
+        self.warnings(sizes["warnings"])
+
+    def warnings(self, warnings: list[str]) -> None:
+        """Print each warning on a line that stands out."""
+        for warning in warnings:
+            self.line("Warning", warning, "yellow", title_style="bold yellow")
 
     def result(self, result: "Result") -> None:
-        """Print the chosen recipe, the speed, the baseline and the test score."""
+        """Print what was chosen, the speed, each class's scores, the baselines, the test score and the warnings."""
+        from sparsegnn.train.baselines import TITLES as BASELINES
+        from sparsegnn.train.metrics import TITLES, shown
 
-        def shown(score: float) -> str:
-            return f"{score:.1%}" if result.metric == "accuracy" else f"{score:.3f}"
-
+        metric = result.metric
         runs = len(result.runs)
+        of_best = ", in the best run" if runs > 1 else ""
         if result.settings.model == "auto":
-            chosen = Counter(trial.recipe.name for trial in result.runs)
-            counts = [f"{name} ({count} runs)" if count > 1 else name for name, count in chosen.items()]
-            self.line("Chosen", f"{', '.join(counts)}, on validation")
+            self.line("Chosen", f"on validation{of_best}:")
+            for name, weight in result.outcome.members:
+                self.line("", f"{weight:4.0%}  {name}")
         duration = (
             f"{result.epoch_ms:,.1f} ms" if result.epoch_ms < 2000 else f"{result.epoch_ms / 1000:,.1f} s"
         )
         self.line("Speed", f"{duration} per epoch, with the {result.backend} backend")
-        deviation = f" ± {shown(result.test_std)} over {runs} runs" if runs > 1 else ""
-        metric = "accuracy" if result.metric == "accuracy" else "ROC AUC"
-        self.line("Baseline", f"{shown(result.majority)} from always answering the commonest class")
-        self.line(
-            "Result",
-            f"test {metric} {shown(result.test)}{deviation} (validation {shown(result.val)})",
-            "bold",
-        )
+        self._classes(result, of_best)
+
+        def both(val: float, test: float) -> str:
+            validation = f"validation {shown(val, metric)}"
+            return validation if math.isnan(test) else f"{shown(test, metric)} ({validation})"
+
+        lines = [f"{both(*scores)} from {BASELINES[name]}" for name, scores in result.baselines.items()]
+        if not math.isnan(result.majority):
+            lines.append(f"{shown(result.majority, metric)} from always answering the commonest class")
+        for place, line in enumerate(lines):
+            self.line("" if place else "Baselines", line)
+        if (label_free := result.outcome.label_free) is not None:
+            self.line(
+                "New ids", f"{both(*label_free)} from the label-free model, which answers for other graphs"
+            )
+        validation = shown(result.val, metric)
+        if math.isnan(result.test):
+            cause = (
+                "the test nodes are all of one class"
+                if result.split.test.any()
+                else "no test node has a label"
+            )
+            self.line(
+                "Result", f"validation {TITLES[metric]} {validation}, and no test score: {cause}", "bold"
+            )
+            self.line("", "the model was chosen on the validation nodes, so expect a little less on others")
+        else:
+            deviation = f" ± {shown(result.test_std, metric)} over {runs} runs" if runs > 1 else ""
+            score = f"test {TITLES[metric]} {shown(result.test, metric)}{deviation} (validation {validation})"
+            self.line("Result", score, "bold")
+        self.warnings(result.warnings)
+
+    def _classes(self, result: "Result", of_best: str) -> None:
+        table = result.per_class
+        self.line("Classes", f"precision  recall     F1    nodes  (on the {result.scored_on} nodes{of_best})")
+        listed = table.index.isin(table["nodes"].nlargest(LISTED_CLASSES).index)
+        for name, *ratios, nodes in table[listed].itertuples():
+            precision, recall, f1 = ("-" if math.isnan(ratio) else f"{ratio:.3f}" for ratio in ratios)
+            self.line("", f"{precision:>9}{recall:>8}{f1:>7}{nodes:>9,}  {name}")
+        if len(table) > LISTED_CLASSES:
+            self.line("", f"and {len(table) - LISTED_CLASSES:,} smaller ones, which --json lists")
+        rarer = result.rarer_class
+        if not math.isnan(result.average_precision):
+            self.line("", f"average precision {result.average_precision:.3f} for class {rarer}")
+        weights = result.class_weights
+        if max(weights.values()) > 1:
+            if rarer is None:
+                rule = f"rare classes count up to {max(weights.values()):.3g} times their probability"
+            else:
+                rule = f"class {rarer} is predicted from a probability of {1 / (1 + weights[rarer]):.3g}"
+            self.line("", f"{rule}, as chosen on validation")
 
 
 class Progress:

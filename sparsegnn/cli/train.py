@@ -55,6 +55,19 @@ def train(
     residual: Annotated[
         bool | None, option(RECIPE, "Add skip connections and layer norm.", "--residual")
     ] = None,
+    batch_norm: Annotated[
+        bool | None, option(RECIPE, "With --residual: batch norm for layer norm.", "--batch-norm")
+    ] = None,
+    both_directions: Annotated[
+        bool | None, option(RECIPE, "With --residual: aggregate outgoing edges too.", "--both-directions")
+    ] = None,
+    edge_statistics: Annotated[
+        bool | None, option(RECIPE, "With --residual: degrees and weights as inputs.", "--edge-statistics")
+    ] = None,
+    label_rate: Annotated[
+        float | None,
+        option(RECIPE, "Share of training labels that are inputs. 0 keeps auto label-free.", metavar="P"),
+    ] = None,
     learn_edges: Annotated[
         bool | None, option(RECIPE, "Learn a weight for every edge.", "--learn-edges")
     ] = None,
@@ -88,7 +101,7 @@ def train(
     from sparsegnn.train import Interrupted, fit
 
     printer = Printer(stderr=as_json)
-    dataset = read(data, tables)
+    dataset = read(data, tables, seed=seed)
     printer.graph(describe(dataset))
     split = dataset.split(0, seed)
     printer.line("Split", split.description)

@@ -3,6 +3,7 @@
 import numpy as np
 
 EDGES_AT_ONCE = 2**22  # bounds the temporaries
+WEIGHTED_COLUMNS = 6  # for each direction
 
 
 def edge_statistics(

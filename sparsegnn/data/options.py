@@ -1,7 +1,7 @@
 """What a user can say about their files."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,13 @@ class TableOptions:
     def __post_init__(self) -> None:
         ignore: Any = () if self.ignore is None else self.ignore
         object.__setattr__(self, "ignore", (ignore,) if isinstance(ignore, str | int) else tuple(ignore))
+
+    def updated(self, other: "TableOptions") -> "TableOptions":
+        """These options, with every field that `other` sets away from its default."""
+        return replace(
+            self,
+            **{name: value for name, value in vars(other).items() if value != getattr(TableOptions, name)},
+        )
 
     def as_json(self) -> dict[str, Any]:
         """These options as plain data, with absolute paths."""

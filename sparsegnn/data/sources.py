@@ -50,6 +50,8 @@ def read(
     source: str | PathLike[str] | Data,
     options: TableOptions | None = None,
     encoding: dict[str, Any] | None = None,
+    *,
+    seed: int = 0,
 ) -> Dataset:
     """Read a bundled graph, a file or folder, or a PyG `Data`. Bad input raises `DataError`.
 

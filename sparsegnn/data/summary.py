@@ -16,6 +16,7 @@ def describe(dataset: Dataset) -> dict[str, Any]:
         "classes": len(dataset.class_names),
         "labelled": int((data.y >= 0).sum()),
         "notes": dataset.notes,
+        "warnings": dataset.warnings,
     }
 
 

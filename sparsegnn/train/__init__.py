@@ -5,21 +5,25 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from sparsegnn.train.recipes import RECIPES, Recipe, TrainError
+from sparsegnn.train.recipes import RECIPES, Recipe, ResultWarning, TrainError
 
 if TYPE_CHECKING:
+    from sparsegnn.train.ensemble import Ensemble
     from sparsegnn.train.fit import fit
     from sparsegnn.train.model import NodeClassifier
     from sparsegnn.train.predict import predict
-    from sparsegnn.train.results import Interrupted, Result, Trial
+    from sparsegnn.train.results import Interrupted, Result
     from sparsegnn.train.trainer import Trainer
+    from sparsegnn.train.trials import Trial
 
 __all__ = [
     "RECIPES",
+    "Ensemble",
     "Interrupted",
     "NodeClassifier",
     "Recipe",
     "Result",
+    "ResultWarning",
     "TrainError",
     "Trainer",
     "Trial",
@@ -28,11 +32,12 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Ensemble": "ensemble",
     "Interrupted": "results",
     "NodeClassifier": "model",
     "Result": "results",
     "Trainer": "trainer",
-    "Trial": "results",
+    "Trial": "trials",
     "fit": "fit",
     "predict": "predict",
 }

@@ -15,7 +15,7 @@ from torch_geometric.data import Data
 
 from sparsegnn.data import Dataset
 from sparsegnn.data.errors import Wording, is_out_of_memory, option, phrase
-from sparsegnn.train.features import is_sparse, sample_rows
+from sparsegnn.train.features import DEGREE_BUCKETS, is_sparse, sample_rows
 from sparsegnn.train.recipes import ATTENTION, STACKED, Recipe, TrainError
 
 SAMPLING_HINT = phrase(
@@ -98,6 +98,7 @@ class Sizes(NamedTuple):
 def full_batch_bytes(recipe: Recipe, sizes: Sizes) -> int:
     """Peak memory beyond the data itself. It errs low, so that no job that fits is refused."""
     narrow = recipe.model in ("sgc", "appnp")  # they propagate logits, and backward keeps none of the steps
+    first_width = sizes.features if sizes.dense or not recipe.has_context else DEGREE_BUCKETS
     kept_per_layer = (4 if recipe.residual else 2) + _KEPT_FOR_ATTENTION.get(recipe.model, 0)
     if narrow:
         wide_layers = 1
@@ -110,7 +111,7 @@ def full_batch_bytes(recipe: Recipe, sizes: Sizes) -> int:
     input_after_dropout = sizes.stored if recipe.dropout else 0
     per_edge = 18 if recipe.learn_edges else 4
     # The first layer's weights, with their gradients, Adam's state and the best copy.
-    parameters = 5 * sizes.features * (hidden or sizes.classes)
+    parameters = 5 * first_width * (hidden or sizes.classes)
     return int(4 * (sizes.nodes * (per_node + input_after_dropout) + sizes.edges * per_edge + parameters))
 
 
@@ -185,7 +186,7 @@ def epoch_seconds(
         wide_layers -= 1  # the last one gives the logits
     per_node = sizes.stored * recipe.hidden * 1e-10 + wide_layers * width * (5e-9 + width * 8e-11)
     per_edge = recipe.hops * width * (6e-10 if recipe.model in ATTENTION else 1e-10)
-    seconds = sizes.nodes * per_node + sizes.edges * per_edge
+    seconds = (sizes.nodes * per_node + sizes.edges * per_edge) * (1.7 if recipe.both_directions else 1)
     if fanout:
         degree = sizes.edges / sizes.nodes
         reach = math.prod(1 + (degree if count < 0 else min(count, degree)) for count in fanout)

@@ -5,12 +5,13 @@ from torch import Tensor
 
 from sparsegnn.pattern import Pattern
 from sparsegnn.sparse import SparseMatrix
-from sparsegnn.train.recipes import TrainError
+from sparsegnn.train.recipes import Recipe, TrainError
 
 Features = Tensor | SparseMatrix
 SPARSE_SHARE = 0.25  # below this share of non-zeros, sparse dropout and SpMM beat their dense forms
 SPARSE_WIDTH = 64  # narrower features gain nothing
 DEGREE_BUCKETS = 32
+LARGEST_RATIO = 1e15  # of an edge statistic to its usual size; its square is finite in float32
 
 
 def sample_rows(x: Tensor) -> Tensor:
@@ -82,11 +83,58 @@ class Identities(torch.nn.Module):
         self.known_nodes = known_nodes
         self.width = DEGREE_BUCKETS + known_nodes
 
+    @staticmethod
+    def for_recipe(recipe: Recipe, nodes: int) -> "Identities":
+        """A recipe with a context gets the degree alone: identities would only learn the labels by heart."""
+        return Identities(0 if recipe.has_context else nodes)
+
     def forward(self, x: Tensor, in_place: bool = False) -> SparseMatrix:
         """The one-hot columns [N, width] for x [N, 2], which comes from `structure_columns`."""
         row, slot = (x >= 0).nonzero().unbind(1)
         ones = torch.ones_like(row, dtype=torch.float32)
         return SparseMatrix(Pattern(row, x[row, slot], (len(x), self.width)), ones)
+
+
+class Context(torch.nn.Module):
+    """What a network reads beside the features: scaled edge statistics, then one-hot labels."""
+
+    knee: Tensor
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, statistics: int, classes: int) -> None:
+        super().__init__()
+        self.statistics = statistics
+        self.classes = classes
+        self.width = statistics + classes
+        for name in ("knee", "shift", "scale"):
+            self.register_buffer(name, torch.ones(statistics, dtype=torch.float32))
+
+    def fit(self, statistics: Tensor) -> None:
+        """Choose the scaling from `statistics` [N, S]: their long tails are squashed, then standardised."""
+        sample = sample_rows(statistics).cpu().double()
+        typical = sample.abs().where(sample != 0, torch.nan).nanmedian(0).values.nan_to_num(1.0)
+        self.knee.copy_(typical / 4)
+        std, mean = torch.std_mean(torch.asinh(sample / self.knee), dim=0, correction=0)
+        self.shift.copy_(mean)
+        self.scale.copy_(std.where(std > 1e-6, 1))
+
+    def forward(self, statistics: Tensor | None, labels: Tensor | None) -> Tensor:
+        """The context [N, width], from those of `statistics` [N, S] and `labels` [N] that it uses."""
+        parts = []
+        if self.statistics:
+            assert statistics is not None
+            ratio = (statistics.to(self.knee) / self.knee).clamp(-LARGEST_RATIO, LARGEST_RATIO)
+            parts.append((torch.asinh(ratio) - self.shift) / self.scale)
+        if self.classes:
+            assert labels is not None
+            parts.append(one_hot(labels, self.classes).to(self.knee))
+        return torch.cat(parts, 1)
+
+
+def one_hot(labels: Tensor, classes: int) -> Tensor:
+    """bool [N, classes]. A label of -1 gives an empty row. Unlike torch's, this does not wait for the device."""
+    return labels[:, None] == torch.arange(classes, device=labels.device)
 
 
 def structure_columns(edge_index: Tensor, places: Tensor) -> Tensor:

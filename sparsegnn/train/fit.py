@@ -10,20 +10,15 @@ from typing import Any
 import torch
 from torch_geometric.data import Data
 
-from sparsegnn.data import Dataset, read
-from sparsegnn.train import devices, folder, ranks, reports, storage
+from sparsegnn.data import Dataset, TableOptions, read
+from sparsegnn.train import checkpoints, devices, folder, labelling, ranks, reports, storage
 from sparsegnn.train.job import Job, Progress, State
-from sparsegnn.train.recipes import Settings
+from sparsegnn.train.recipes import Settings, TrainError
 from sparsegnn.train.results import Interrupted, Result
 
 
-def default_model(dataset: Dataset) -> str:
-    """The published baseline for the benchmarks and a PyG `Data`, and a search for the user's own files."""
-    return "gcn" if dataset.kind in ("bundled", "planetoid", "data") else "auto"
-
-
 def fit(
-    data: Data | Dataset | str | PathLike[str] = "cora",
+    data: Any = "cora",
     model: str | None = None,
     *,
     runs: int = 1,
@@ -36,13 +31,15 @@ def fit(
     overwrite: bool = False,
     resume: bool = False,
     progress: Progress | None = None,
-    **recipe: Any,
+    **options: Any,
 ) -> Result:
     """Train a node classifier. Epochs, recipes and the model returned are all chosen on validation nodes.
 
     Args:
-        data: A PyG `Data`, a bundled graph's name, a path, or for tables the `Dataset` from `data.read`.
-        model: A key of `RECIPES`, or "auto" to try several. Default: "auto" for your own files, else "gcn".
+        data: A path, a DataFrame of edges, a networkx graph, a SciPy matrix, a PyG `Data`, a bundled graph's
+            name, or a `Dataset` from `data.read`.
+        model: A key of `RECIPES`, or "auto" for an ensemble of the best of several. Default: "gcn" for a `Data`
+            and the citation graphs, else "auto".
         runs: Repeats, with the seeds `seed`, `seed + 1` and so on, each on the next split.
         batch_size: Seed nodes per step, over all ranks. Default: the whole graph at once.
         fanout: Neighbours sampled per layer, -1 for all. It sets the number of layers. Default: 10, 10.
@@ -52,7 +49,11 @@ def fit(
         resume: Go on from the checkpoint in `out`, or start if there is none. If this very job has finished
             there, return its result.
         progress: Called with the `Trial` and its count of epochs after each batch or epoch, and when it ends.
-        **recipe: Fields of `Recipe` to override, such as `epochs`, `hidden` or `learn_edges`.
+        **options: Fields of `TableOptions`, such as `nodes` and `label`, and fields of `Recipe` to override,
+            such as `epochs`, `hidden` or `learn_edges`.
+
+    Warns:
+        ResultWarning: For each of `result.warnings`, such as a likely leak or a baseline that wins.
 
     Raises:
         TrainError, DataError: The job cannot be done as asked.
@@ -66,15 +67,21 @@ def fit(
     >>> result.model(data.x, data.edge_index).shape  # logits [N, classes]
     torch.Size([2708, 7])
     """
-    dataset = devices.on_host(data if isinstance(data, Dataset) else read(data))
+    tables = {name: options.pop(name) for name in labelling.TABLE_KEYWORDS if name in options}
+    if isinstance(data, Dataset) and tables:
+        raise TrainError(f"a Dataset has been read already, so {next(iter(tables))} does not apply to it")
+    dataset = devices.on_host(
+        data if isinstance(data, Dataset) else read(data, TableOptions(**tables), seed=seed)
+    )
+    is_benchmark = isinstance(data, Data) or dataset.kind in ("bundled", "planetoid", "data")
     settings = Settings(
-        model=model or default_model(dataset),
+        model=model or ("gcn" if is_benchmark else "auto"),
         runs=runs,
         seed=seed,
         batch_size=batch_size,
         fanout=None if fanout is None else list(fanout),
         time_budget=time_budget,
-        overrides={name: value for name, value in recipe.items() if value is not None},
+        overrides={name: value for name, value in options.items() if value is not None},
     )
     path = None if out is None else Path(out).expanduser()
     hint = devices.SAMPLING_HINT if batch_size is None else devices.SMALLER_BATCHES_HINT
@@ -85,26 +92,27 @@ def fit(
                 folder.check(path, overwrite, resume)
                 return State()
             claim.enter_context(folder.claimed(path, overwrite, resume, dataset.files))
-            return storage.starting_state(path, dataset, settings, overwrite, resume)
+            return checkpoints.starting_state(path, dataset, settings, overwrite, resume)
 
         with ranks.joined(device):
             if ranks.rank() > 0:
                 path = progress = None
             state = ranks.run_on_rank_zero(start)
-            save = None if path is None else partial(storage.write_checkpoint, path)
+            save = None if path is None else partial(checkpoints.write_checkpoint, path)
             result = Job(dataset, settings, device, state, save, progress).run()
-        saved = path is not None and _save(result, state, path, device)
+        saved = path is not None and _save(result, state, path)
     if result.interrupted:
         raise Interrupted(result, saved)
+    labelling.warn(result.warnings)
     return result
 
 
-def _save(result: Result, state: State, path: Path, device: torch.device) -> bool:
+def _save(result: Result, state: State, path: Path) -> bool:
     """Returns whether the folder now holds `result`. Only a finished run may replace a finished one."""
     if result.interrupted and folder.holds_finished_run(path):
         return False
-    if not state.finished:
+    if state.saved is None:
         with folder.replacing_run(path) as draft:
-            storage.write_run(result, draft, state.request["data"], storage.trials_json(state))
-            reports.write_reports(result, draft, device)
+            storage.write_run(result, draft, state.request["data"], checkpoints.trials_json(state))
+            reports.write_reports(result, draft)
     return True

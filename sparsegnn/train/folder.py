@@ -24,12 +24,27 @@ WEIGHTS = "weights.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 TRIALS = "trials.json"
 PREDICTIONS = "predictions.csv"
+EXACT_PREDICTIONS = "predictions.parquet"
 HISTORY = "history.csv"
 EDGES = "learned_edges.csv"
+EXACT_EDGES = "learned_edges.parquet"
 CURVES = "curves.png"
 CONFUSION = "confusion.png"
 EMBEDDING = "embedding.png"
-RESULTS = (DESCRIPTION, WEIGHTS, TRIALS, PREDICTIONS, HISTORY, EDGES, CURVES, CONFUSION, EMBEDDING)
+RESULTS = (
+    DESCRIPTION,
+    WEIGHTS,
+    TRIALS,
+    PREDICTIONS,
+    EXACT_PREDICTIONS,
+    HISTORY,
+    EDGES,
+    EXACT_EDGES,
+    CURVES,
+    CONFUSION,
+    EMBEDDING,
+)
+_COMPRESSIONS = (".gz", ".bz2", ".xz", ".zip")
 
 LOCK = ".sparsegnn.lock"
 INCOMING = ".sparsegnn-incoming"
@@ -71,6 +86,17 @@ def require_vacant(folder: Path, names: Collection[str] = RESULTS) -> None:
             raise TrainError(
                 f"{folder} already holds {name}; ", _ANOTHER_OUT, ", or pass ", option("overwrite", True)
             )
+
+
+def table_suffix(path: Path) -> str:
+    """The format that `path` asks for: ".csv", ".tsv" or ".parquet". Any other is refused."""
+    compressed = path.suffix.lower() in _COMPRESSIONS
+    suffix = Path(path.stem if compressed else path.name).suffix.lower()
+    if suffix in (".csv", ".txt", ""):
+        return ".csv"
+    if suffix == ".tsv" or (suffix == ".parquet" and not compressed):
+        return suffix
+    raise TrainError(f"cannot write {path.name}: ", option("out"), " takes a .csv, .tsv or .parquet file")
 
 
 def protect_inputs(output: Path, inputs: Collection[Path]) -> None:

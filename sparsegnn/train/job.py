@@ -1,12 +1,10 @@
 """The loop over runs, recipes and epochs."""
 
-import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import groupby
-from operator import attrgetter
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,10 +13,18 @@ from sparsegnn.data import Dataset, Split
 from sparsegnn.data.errors import option
 from sparsegnn.kernels import backend_for
 from sparsegnn.train import devices, ranks
+from sparsegnn.train.ensemble import Ensemble, Vote
+from sparsegnn.train.features import SPARSE_WIDTH
+from sparsegnn.train.judge import Judge, choose_metric
+from sparsegnn.train.labelling import graph_of, logits_of
 from sparsegnn.train.model import NodeClassifier
-from sparsegnn.train.recipes import Recipe, Settings, TrainError
-from sparsegnn.train.results import Result, Trial
-from sparsegnn.train.trainer import Trainer
+from sparsegnn.train.propagation import Propagation
+from sparsegnn.train.recipes import Recipe, Settings, TrainError, Traits
+from sparsegnn.train.results import Result
+from sparsegnn.train.selection import Selection
+from sparsegnn.train.structure import is_directed, statistics_of
+from sparsegnn.train.trainer import Trainer, trained_tensors
+from sparsegnn.train.trials import Outcome, Trial
 from sparsegnn.train.views import infer
 
 Progress = Callable[[Trial, float], None]  # a trial, and how many of its epochs are done
@@ -35,15 +41,22 @@ class State:
 
     request: dict[str, Any] = field(default_factory=dict)  # the settings, and hashes of the data
     trials: list[Trial] = field(default_factory=list)
-    kept: Weights = field(default_factory=dict)  # of the best finished trial
+    outcomes: list[Outcome] = field(default_factory=list)  # of the runs that have ended
+    kept: dict[int, Weights] = field(
+        default_factory=dict
+    )  # by trial, of the best of those runs and the current one
     best: Weights = field(default_factory=dict)  # of the last trial's best epoch
     current: Weights = field(default_factory=dict)  # of its last epoch
     adam: dict[int, Weights] = field(default_factory=dict)  # by parameter number
-    finished: bool = False  # and saved, by an earlier call
+    saved: NodeClassifier | Ensemble | None = (
+        None  # the model, if an earlier call finished the job and saved it
+    )
 
-    def scored(self) -> list[Trial]:
-        """The trials that have ended with a test score."""
-        return [trial for trial in self.trials if not math.isnan(trial.test)]
+    def best_outcome(self) -> Outcome:
+        """That of the run that did best on validation."""
+        return max(
+            self.outcomes, key=lambda outcome: (outcome.scores.val, self.trials[outcome.trial].validation_key)
+        )
 
 
 class Job:
@@ -65,72 +78,149 @@ class Job:
         self.save = save
         self.progress = progress
         self.next_checkpoint = -float("inf")
-        self.logits: torch.Tensor | None = None  # of the kept weights, unless those came from a checkpoint
-        self.metric = _choose_metric(dataset, [self._split(run) for run in range(settings.runs)])
+        self.sampled = settings.batch_size is not None
+        self.graph = graph_of(dataset)
+        self.logits: dict[int, torch.Tensor] = {}  # by trial, of the kept weights that this call trained
+        self.model: NodeClassifier | Ensemble | None = (
+            state.saved
+        )  # of the best run, if this call has seen it
+        self.metric = choose_metric(dataset, [self._split(run) for run in range(settings.runs)])
         self.sizes = devices.Sizes.of(dataset.data, len(dataset.class_names))
-        recipes = _recipes_for_weights(settings.recipes(dataset.name), dataset)
+        traits = Traits(dataset.name, is_directed(self.graph.edge_index), self.sizes.dense >= SPARSE_WIDTH)
+        recipes = _recipes_for_weights(settings.recipes(traits), dataset)
         self.recipes = ranks.run_on_rank_zero(
-            lambda: recipes if settings.batch_size else devices.recipes_that_fit(recipes, self.sizes, device)
+            lambda: recipes if self.sampled else devices.recipes_that_fit(recipes, self.sizes, device)
         )
+        if settings.model == "auto" or any(recipe.has_context for recipe in recipes):
+            self.graph.statistics = statistics_of(self.graph)
 
     def run(self) -> Result:
         """Train the remaining trials. After Ctrl-C, the result is the best so far and is marked `interrupted`."""
+        state = self.state
         interrupted = False
         try:
-            for trial in self._unfinished():
-                self._train(trial)
+            for run in self._unfinished_runs():
+                for trial in self._unfinished_trials(run):
+                    self._train(trial)
+                self._end_run(run)
         except KeyboardInterrupt:
-            if not self.state.scored():
-                raise
             interrupted = True
-        scored = self.state.scored()
-        if not scored:
+            if not state.outcomes and state.kept:  # later, a half-trained run would only drag the mean down
+                self._end_run(state.trials[min(state.kept)].run)
+            if not state.outcomes:
+                raise
+        if not state.outcomes:
             raise TrainError(
                 "the loss was not finite in the first epoch; check the features, or lower ", option("lr")
             )
-        by_validation = attrgetter("validation_key")
-        best = max(scored, key=by_validation)
-        runs = [max(trials, key=by_validation) for _, trials in groupby(scored, attrgetter("run"))]
-        data = self.dataset.data
-        split = self._split(best.run)
-        model = NodeClassifier.untrained(best.recipe, data, self.sizes.classes).to(self.device).eval()
-        _load_weights(model, self.state.kept)
-        if self.logits is None:
-            self.logits = infer(model, data, self.device, piecewise=self.settings.batch_size is not None)
+        outcome = state.best_outcome()
+        if self.model is None:
+            place = state.outcomes.index(outcome)
+            outcome, self.model = self._conclude(outcome.run)
+            state.outcomes[place] = outcome
+        model = self.model.to(self.device).eval()
+        logits = self.logits.get(outcome.trial) if isinstance(model, NodeClassifier) else None
         return Result(
             model=model,
-            logits=self.logits,
-            best=best,
-            split=split,
-            runs=runs,
-            trials=self.state.trials,
+            logits=logits_of(model, self.graph, self.device, self.sampled) if logits is None else logits,
+            outcome=outcome,
+            split=self._split(outcome.run),
+            outcomes=state.outcomes,
+            trials=state.trials,
             dataset=self.dataset,
             settings=self.settings,
             metric=self.metric,
-            majority=statistics.fmean(self._majority(self._split(trial.run)) for trial in runs),
+            majority=statistics.fmean(self._judge(outcome.run).majority() for outcome in state.outcomes),
             backend=backend_for(self.device).name,
             interrupted=interrupted,
         )
 
-    def _unfinished(self) -> Iterator[Trial]:
+    def _unfinished_runs(self) -> range:
+        ended = self.state.outcomes[-1].run + 1 if self.state.outcomes else 0
+        return range(ended, self.settings.runs if self.state.saved is None else 0)
+
+    def _unfinished_trials(self, run: int) -> Iterator[Trial]:
         """Each run searches the recipes anew: another run's validation nodes may be this run's test nodes."""
-        if self.state.finished:
+        earlier = [trial for trial in self.state.trials if trial.run == run]
+        for recipe in self.recipes:
+            trial = next((t for t in earlier if replace(t.recipe, epochs=recipe.epochs) == recipe), None)
+            if trial is None and (epochs := self._affordable_epochs(recipe, run)):
+                trial = Trial(run, replace(recipe, epochs=epochs))
+                self.state.trials.append(trial)
+            if trial is not None and not trial.stop:
+                yield trial
+
+    def _end_run(self, run: int) -> None:
+        """Record what the run came to, and drop the weights of every run but the best."""
+        state = self.state
+        if not self._kept(run):
             return
-        for run in range(self.settings.runs):
-            earlier = [trial for trial in self.state.trials if trial.run == run]
-            for recipe in self.recipes:
-                trial = next((t for t in earlier if replace(t.recipe, epochs=recipe.epochs) == recipe), None)
-                if trial is None and (epochs := self._affordable_epochs(recipe, run)):
-                    trial = Trial(run, replace(recipe, epochs=epochs))
-                    self.state.trials.append(trial)
-                if trial is not None and not trial.stop:
-                    yield trial
+        outcome, model = self._conclude(run)
+        state.outcomes.append(outcome)
+        if state.best_outcome() is outcome:
+            self.model = model
+        best = self._kept(state.best_outcome().run)
+        state.kept = {place: state.kept[place] for place in best}
+        self.logits = {place: self.logits[place] for place in best if place in self.logits}
+
+    def _conclude(self, run: int) -> tuple[Outcome, NodeClassifier | Ensemble]:
+        """The run's outcome and its model, from the kept weights of its trials."""
+        judge = self._judge(run)
+        places = self._kept(run)
+        models = [self._restored(place, judge) for place in places]
+        logits = [self.logits[place] for place in places]
+        selection = Selection(self.graph, judge, self._propagation, models, logits)
+        first = 0
+        least_accuracy = 0.0
+        if self.settings.model == "auto":
+            votes, label_free = selection.best_votes(
+                use_labels=self.settings.overrides.get("label_rate") != 0
+            )
+            first = max(range(len(places)), key=lambda model: self.state.trials[places[model]].validation_key)
+            first = next(
+                (vote.model for vote in votes if vote.model is not None and vote.model < len(models)), first
+            )
+            least_accuracy = max(scores.val for scores in selection.baseline_scores.values())
+        else:
+            votes = [Vote(0)]
+            label_free = [Vote(place) for place, model in enumerate(models) if not model.knows_nodes]
+        is_single = self.settings.model != "auto" and len(models) == 1 and not models[0].recipe.has_context
+        answer = logits[0] if is_single else selection.answer(votes)
+        offsets = judge.offsets(answer[judge.val_nodes], least_accuracy)
+        weights = offsets.double().exp().tolist()
+        outcome = Outcome(
+            run, places[first], judge.scores(answer, offsets), weights, selection.baseline_scores
+        )
+        if is_single:
+            return outcome, models[0]
+        ensemble = selection.ensemble(votes, label_free, first)
+        outcome.members = [(vote.name(selection.models), vote.weight) for vote in votes]
+        if label_free and ensemble.knows_nodes:
+            outcome.label_free = selection.scores(label_free)
+        return outcome, ensemble
+
+    def _kept(self, run: int) -> list[int]:
+        return sorted(place for place in self.state.kept if self.state.trials[place].run == run)
+
+    def _restored(self, place: int, judge: Judge) -> NodeClassifier:
+        """The network of the trial at `place`, as of its best epoch. Its logits are then in `logits`."""
+        model = NodeClassifier.untrained(self.state.trials[place].recipe, self.graph, self.sizes.classes)
+        _load_weights(model.to(self.device).eval(), self.state.kept[place])
+        if place not in self.logits:
+            self.logits[place] = infer(
+                model, self.graph, self.device, piecewise=self.sampled, labels=judge.train_labels
+            )
+        return model
+
+    @cached_property
+    def _propagation(self) -> Propagation:
+        return Propagation(self.graph, torch.device("cpu") if self.sampled else self.device)
 
     def _affordable_epochs(self, recipe: Recipe, run: int) -> int:
         """The budget is spent in estimated time, so a seed tries the same recipes on any machine."""
         done = [trial for trial in self.state.trials if trial.run == run]
         budget = self.settings.seconds
-        if not done or budget is None:
+        if not done or budget is None or self.settings.model != "auto":
             return recipe.epochs
         train_nodes = int(self._split(run).train.sum())
 
@@ -156,6 +246,7 @@ class Job:
             trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state.adam})
             trainer.epochs = len(trial.history)
         seconds_left = self._seconds_left(trial.run)
+        leader = self._leader(trial)
         progress = self.progress or (lambda trial, epochs: None)
         try:
             while not trial.stop:
@@ -163,6 +254,8 @@ class Job:
                     trial.stop = "epochs"
                 elif recipe.patience and trainer.epochs - trial.best_epoch >= recipe.patience:
                     trial.stop = "patience"
+                elif leader and trial.is_behind(leader, len(trainer.val_nodes)):
+                    trial.stop = "behind"
                 elif seconds_left <= 0:
                     trial.stop = "time"
                 else:
@@ -177,28 +270,36 @@ class Job:
             self._finish(trial, trainer)
         except KeyboardInterrupt:
             trial.stop = "interrupted"
-            if trial.run == 0:  # later, a half-trained run would only drag the mean down
+            if not state.outcomes:
                 self._finish(trial, trainer)
             raise
         progress(trial, trainer.epochs)
 
+    def _leader(self, trial: Trial) -> float:
+        """The best score among the run's finished trials of the same kind, so that label-free ones race apart."""
+        if self.settings.model != "auto" or not trial.recipe.patience:
+            return 0.0
+        rivals = [self.state.trials[place] for place in self._kept(trial.run)]
+        uses_labels = trial.recipe.label_rate > 0
+        return max((rival.val for rival in rivals if uses_labels or not rival.recipe.label_rate), default=0.0)
+
     def _finish(self, trial: Trial, trainer: Trainer) -> None:
         if not trial.best_epoch:
             return
-        _load_weights(trainer.model, self.state.best)
-        logits = trainer.logits()
-        test = trainer.test_nodes
-        score = float(trainer.metric(logits[test], trainer.y[test]))
-        if all(trial.validation_key > other.validation_key for other in self.state.scored()):
-            self.logits = logits.cpu()
-            self.state.kept = self.state.best
-        trial.test = score
+        weights = {name: tensor.cpu() for name, tensor in self.state.best.items()}
+        if trial.recipe.batch_norm and trial.stop != "interrupted":
+            weights = ranks.broadcast(weights)  # each rank has running statistics of its own
+        _load_weights(trainer.model, weights)
+        place = next(place for place, other in enumerate(self.state.trials) if other is trial)
+        self.logits[place] = trainer.logits().cpu()
+        trial.test = self._judge(trial.run).scores(self.logits[place]).test
+        self.state.kept[place] = weights
 
     def _checkpoint(self, trainer: Trainer) -> None:
         start = time.monotonic()
         every_epoch = self.settings.batch_size or trainer.ranks > 1
         if self.save is not None and (every_epoch or start >= self.next_checkpoint):
-            self.state.current = dict(trainer.parameters)
+            self.state.current = trainer.weights
             self.state.adam = trainer.optimizer.state_dict()["state"]
             self.save(self.state)
             self.next_checkpoint = start + CHECKPOINT_SPACING * (time.monotonic() - start)
@@ -209,7 +310,7 @@ class Job:
     def _trainer(self, trial: Trial) -> Trainer:
         return Trainer(
             trial.recipe,
-            self.dataset.data,
+            self.graph,
             self._split(trial.run),
             classes=self.sizes.classes,
             metric=self.metric,
@@ -219,24 +320,8 @@ class Job:
             fanout=self.settings.neighbours,
         )
 
-    def _majority(self, split: Split) -> float:
-        if self.metric == "roc_auc":
-            return 0.5
-        y = self.dataset.data.y
-        return float((y[split.test] == y[split.train].bincount().argmax()).double().mean())
-
-
-def _choose_metric(dataset: Dataset, splits: list[Split]) -> str:
-    """ROC AUC for two classes, if it is defined on every validation and test set."""
-    y = dataset.data.y
-    if len(y[y >= 0].unique()) < 2:
-        raise TrainError(
-            f"every labelled node of {dataset.name} has the same class, so there is nothing to learn"
-        )
-    both = len(dataset.class_names) == 2 and all(
-        y[mask].unique().numel() == 2 for split in splits for mask in split[1:3]
-    )
-    return "roc_auc" if both else "accuracy"
+    def _judge(self, run: int) -> Judge:
+        return Judge(self.graph.y, self._split(run), self.sizes.classes, self.metric)
 
 
 def _recipes_for_weights(recipes: list[Recipe], dataset: Dataset) -> list[Recipe]:
@@ -256,10 +341,10 @@ def _recipes_for_weights(recipes: list[Recipe], dataset: Dataset) -> list[Recipe
 
 
 def _copy_weights(trainer: Trainer) -> Weights:
-    return {name: parameter.detach().clone() for name, parameter in trainer.parameters.items()}
+    return {name: tensor.detach().clone() for name, tensor in trainer.weights.items()}
 
 
 @torch.no_grad()
 def _load_weights(model: NodeClassifier, weights: Weights) -> None:
-    for name, parameter in model.named_parameters():
-        parameter.copy_(weights[name])
+    for name, tensor in trained_tensors(model).items():
+        tensor.copy_(weights[name])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import ELU, LayerNorm, Module, ModuleList, ReLU, Sequential
+from torch.nn import ELU, BatchNorm1d, LayerNorm, Module, ModuleList, ReLU, Sequential
 from torch_geometric.data import Data
 
 from sparsegnn import nn
@@ -18,8 +18,9 @@ from sparsegnn.nn import TrainableAdjacency
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.pattern import Pattern
 from sparsegnn.sparse import SparseMatrix
-from sparsegnn.train.features import Features, Identities, Scaling, structure_columns
+from sparsegnn.train.features import Context, Features, Identities, Scaling, structure_columns
 from sparsegnn.train.recipes import ATTENTION, STACKED, Recipe
+from sparsegnn.train.structure import statistics_of
 
 _TAKE_PAIRS = (nn.SAGEConv, nn.GATConv, nn.GATv2Conv, nn.TransformerConv)  # of source and target features
 
@@ -29,6 +30,14 @@ class Hop(NamedTuple):
 
     graph: Graph
     targets: int | None = None
+    reverse: Graph | None = None  # the graph with its edges turned round, for a block that reads both
+
+
+class WithContext(NamedTuple):
+    """The input of a network whose recipe `has_context`."""
+
+    features: Features  # [N, F]
+    context: Tensor  # [N, K]
 
 
 def _leading(x: Features, rows: int) -> Features:
@@ -73,6 +82,22 @@ class ResidualBlock(Block):
         return super().forward(h, initial, hop) + (h if hop.targets is None else _leading(h, hop.targets))  # type: ignore[operator]
 
 
+class BranchedBlock(ResidualBlock):
+    """h + conv(a) + root(a) + reverse(a), where a is before(h) and `reverse` runs on the outgoing edges."""
+
+    def __init__(self, conv: Module, before: Module, root: Module | None, reverse: Module | None) -> None:
+        super().__init__(conv, before)
+        self.root = root
+        self.reverse = reverse
+
+    def convolve(self, h: Features, initial: Tensor, hop: Hop) -> Tensor:
+        """The sum of the branches."""
+        out = super().convolve(h, initial, hop)
+        if self.root is not None:
+            out = out + self.root(h if hop.targets is None else _leading(h, len(out)))
+        return out if self.reverse is None else out + self.reverse(h, hop.reverse)
+
+
 class InitialBlock(Block):
     """A GCNII layer, which also reads the encoder's output."""
 
@@ -109,20 +134,35 @@ class Bias(Module):
         return h + self.bias
 
 
+class ContextEncoder(Module):
+    """features(x) + a linear map of the context."""
+
+    def __init__(self, features: Module, context_width: int, hidden: int) -> None:
+        super().__init__()
+        self.features = features
+        self.context = nn.Linear(context_width, hidden, bias=False)
+
+    def forward(self, inputs: WithContext) -> Tensor:
+        """The first hidden rows [N, hidden]."""
+        return self.features(inputs.features) + self.context(inputs.context)
+
+
 class Network(Module):
     """The trainable part of a model: from prepared features to logits."""
 
     adjacency: nn.TrainableAdjacency | None
 
-    def __init__(self, recipe: Recipe, features: int, classes: int) -> None:
+    def __init__(self, recipe: Recipe, features: int, classes: int, context_width: int = 0) -> None:
         super().__init__()
         encoder, blocks, head = _stages(recipe, features, classes)
+        if context_width:
+            encoder = [ContextEncoder(Sequential(*encoder), context_width, recipe.hidden)]
         self.encoder = Sequential(*encoder) if encoder else None
         self.blocks = ModuleList(blocks)
         self.head = Sequential(*head) if head else None
         self.adjacency = None
 
-    def forward(self, x: Features, hops: Sequence[Hop]) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Features | WithContext, hops: Sequence[Hop]) -> tuple[Tensor, Tensor]:
         """The logits [N, classes], and as embeddings the input of the last stage. `hops` has a graph per block."""
         h = embeddings = initial = x if self.encoder is None else self.encoder(x)
         for block, hop in zip(self.blocks, hops, strict=True):
@@ -142,12 +182,13 @@ def _stages(recipe: Recipe, features: int, classes: int) -> tuple[list[Module], 
         return nn.Dropout(recipe.dropout)
 
     def activation() -> list[Module]:
-        return [LayerNorm(hidden), ReLU(), drop()]
+        return [BatchNorm1d(hidden) if recipe.batch_norm else LayerNorm(hidden), ReLU(), drop()]
 
     if recipe.residual:
         convs = [_conv(recipe, hidden, hidden, last=False) for _ in layers]
-        residual: list[Block] = [ResidualBlock(conv, Sequential(*activation())) for conv in convs]
-        return [nn.Linear(features, hidden)], residual, [*activation(), nn.Linear(hidden, classes)]
+        residual = [_residual_block(recipe, conv, Sequential(*activation())) for conv in convs]
+        first: list[Module] = [nn.Dropout(recipe.input_dropout)] if recipe.input_dropout else []
+        return [*first, nn.Linear(features, hidden)], residual, [*activation(), nn.Linear(hidden, classes)]
     if recipe.model == "sgc":  # the linear map commutes with the hops, and makes them narrow
         steps: list[Block] = [PageRankBlock(0.0, recipe.edge_dropout) for _ in layers]
         return [drop(), nn.Linear(features, classes, bias=False)], steps, [Bias(classes)]
@@ -173,6 +214,15 @@ def _stages(recipe: Recipe, features: int, classes: int) -> tuple[list[Module], 
     return (encoder, [], head) if recipe.layers > 1 else ([drop(), nn.Linear(features, classes)], [], [])
 
 
+def _residual_block(recipe: Recipe, conv: Module, before: Module) -> Block:
+    if not (recipe.root_weight or recipe.both_directions):
+        return ResidualBlock(conv, before)
+    hidden = recipe.hidden
+    root = nn.Linear(hidden, hidden, bias=False) if recipe.root_weight else None
+    reverse = _conv(recipe, hidden, hidden, last=False) if recipe.both_directions else None
+    return BranchedBlock(conv, before, root, reverse)
+
+
 def _conv(recipe: Recipe, width_in: int, width_out: int, last: bool) -> Module:
     if recipe.model == "gcn":
         return nn.GCNConv(width_in, width_out)
@@ -191,28 +241,45 @@ class NodeClassifier(torch.nn.Module):
 
     edge_unit: Tensor
 
-    def __init__(self, recipe: Recipe, inputs: Scaling | Identities, classes: int) -> None:
+    def __init__(
+        self, recipe: Recipe, inputs: Scaling | Identities, classes: int, statistics: int = 0
+    ) -> None:
+        """`statistics` is the number of edge statistics per node that the network reads."""
         super().__init__()
         self.recipe = recipe
         self.inputs = inputs
-        self.network = Network(recipe, inputs.width, classes)
+        if recipe.has_context:
+            self.context = Context(statistics, classes if recipe.label_rate else 0)
+        self.network = Network(recipe, inputs.width, classes, self.context.width if recipe.has_context else 0)
         self.register_buffer("edge_unit", torch.tensor(1.0))
         self.float()  # like the data, whatever torch's default dtype is
 
     @staticmethod
     def untrained(recipe: Recipe, data: Data, classes: int) -> "NodeClassifier":
         """A new model for `data`, with weights drawn from torch's generator."""
+        inputs: Scaling | Identities
         if data.x is None:
-            model = NodeClassifier(recipe, Identities(data.num_nodes), classes)
+            inputs = Identities.for_recipe(recipe, data.num_nodes)
         else:
-            model = NodeClassifier(
-                recipe, Scaling(data.x.shape[1]).fit(data.x, recipe.normalize_rows), classes
-            )
+            inputs = Scaling(data.x.shape[1]).fit(data.x, recipe.normalize_rows)
+        if recipe.edge_statistics:
+            statistics = statistics_of(data)
+            model = NodeClassifier(recipe, inputs, classes, statistics.shape[1])
+            model.context.fit(statistics)
+        else:
+            model = NodeClassifier(recipe, inputs, classes)
         if data.edge_weight is not None and data.edge_weight.any():
             model.edge_unit.copy_(data.edge_weight.abs().mean(dtype=torch.float64))
         if recipe.learn_edges:
             model.network.adjacency = model.trainable(data)
         return model
+
+    @property
+    def knows_nodes(self) -> bool:
+        """Whether it reads the labels of the training graph's nodes, or has an embedding for each."""
+        return self.recipe.label_rate > 0 or (
+            isinstance(self.inputs, Identities) and self.inputs.known_nodes > 0
+        )
 
     def in_units(self, edge_weight: Tensor | None) -> Tensor | None:
         """`edge_weight` [E] as the layers take it: divided by `edge_unit`."""
@@ -231,15 +298,31 @@ class NodeClassifier(torch.nn.Module):
         """
         if isinstance(self.inputs, Scaling):
             return data.x
-        return structure_columns(data.edge_index, data.get("places", torch.arange(data.num_nodes)))
+        places = data.get("places", torch.arange(data.num_nodes))
+        return structure_columns(data.edge_index, places if self.inputs.known_nodes else places * 0 - 1)
 
-    def graph(self, edge_index: Tensor, edge_weight: Tensor | None, nodes: int) -> Graph:
-        """The graph in the form that costs the layers no check."""
+    def hops(self, edge_index: Tensor, edge_weight: Tensor | None, nodes: int) -> list[Hop]:
+        """The whole graph for each block, in the form that costs the layers no check."""
         if self.network.adjacency is not None:
-            return self.network.adjacency
+            return [Hop(self.network.adjacency)] * len(self.network.blocks)
         pattern = Pattern(edge_index[1], edge_index[0], (nodes, nodes))
         values = self.in_units(edge_weight)
-        return pattern if values is None else SparseMatrix(pattern, values)
+        graph = pattern if values is None else SparseMatrix(pattern, values)
+        return [Hop(graph, reverse=graph.T if self.recipe.both_directions else None)] * len(
+            self.network.blocks
+        )
+
+    def run(self, data: Data, labels: Tensor | None = None) -> Tensor:
+        """The differentiable logits [N, classes] of `data`. `labels` [N] are the inputs, -1 where hidden."""
+        learned = self.network.adjacency
+        if learned is not None and not torch.equal(learned.edge_index, data.edge_index):
+            raise ValueError(
+                "this model's edge weights belong to its own graph; for another, use train.predict"
+            )
+        x: Features | WithContext = (features := self.inputs(self.raw_features(data)))
+        if self.recipe.has_context:
+            x = WithContext(features, self.context(data.get("statistics"), labels))
+        return self.network(x, self.hops(data.edge_index, data.edge_weight, data.num_nodes))[0]
 
     def forward(self, x: Tensor | None, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         """The logits [N, classes] of every node.
@@ -251,14 +334,12 @@ class NodeClassifier(torch.nn.Module):
             edge_index: [2, E] sources above targets.
             edge_weight: [E], in the units of training.
         """
-        if x is None:
-            if not isinstance(self.inputs, Identities):
-                raise ValueError(f"this model needs x with {self.inputs.width} features")
-            x = structure_columns(edge_index, torch.arange(self.inputs.known_nodes))
-        learned = self.network.adjacency
-        if learned is not None and not torch.equal(learned.edge_index, edge_index):
-            raise ValueError(
-                "this model's edge weights belong to its own graph; for another, use train.predict"
-            )
-        graph = self.graph(edge_index, edge_weight, len(x))
-        return self.network(self.inputs(x), [Hop(graph)] * len(self.network.blocks))[0]
+        if self.recipe.has_context:
+            raise ValueError("this model reads more than the features; call the ensemble that holds it")
+        if isinstance(self.inputs, Identities):
+            nodes = self.inputs.known_nodes
+        elif x is None:
+            raise ValueError(f"this model needs x with {self.inputs.width} features")
+        else:
+            nodes = len(x)
+        return self.run(Data(x=x, edge_index=edge_index, edge_weight=edge_weight, num_nodes=nodes))

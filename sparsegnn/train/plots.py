@@ -1,6 +1,9 @@
 """Learning curves, the confusion matrix and a map of the embeddings, drawn without pyplot or a display."""
 
+import os
+import re
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,10 +17,11 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from sparsegnn.train.folder import atomic
+from sparsegnn.train.metrics import TITLES
 from sparsegnn.train.results import Result
-from sparsegnn.train.trainer import TITLES
 
 MOST_CLASSES = 20  # the rarer ones are shown as one
+LONGEST_NAME = 28
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # class names are text, whatever dollar signs they hold
     "text.usetex": False,
@@ -57,21 +61,20 @@ def curves(result: Result) -> Figure:
         axes.set(xlabel="epoch", ylabel=name)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.legend()
-    figure.suptitle(
-        f"{_title(result)}: {metric} {result.best.val:.3f} on validation, {result.best.test:.3f} on test"
-    )
+    on_test = "" if np.isnan(result.best.test) else f", {result.best.test:.3f} on test"
+    figure.suptitle(f"{_title(result)}: {metric} {result.best.val:.3f} on validation{on_test}")
     return figure
 
 
 def confusion(result: Result) -> Figure:
-    """True against predicted class, over the test nodes."""
+    """True against predicted class, over the test nodes or, if none has a label, the validation nodes."""
     shown, names = _shown_classes(result)
-    test = result.split.test
+    test = result.scored_nodes
     size = len(names)
     counts = np.zeros((size, size), int)
     np.add.at(
         counts,
-        (shown[result.dataset.data.y[test].numpy()], shown[result.logits[test].argmax(1).numpy()]),
+        (shown[result.dataset.data.y[test].numpy()], shown[result.predicted[test].numpy()]),
         1,
     )
     share = counts / counts.sum(1, keepdims=True).clip(min=1)
@@ -96,7 +99,7 @@ def confusion(result: Result) -> Figure:
         axes.set_xticklabels(names, rotation=40, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(size), names)
     axes.set(xlabel="predicted class", ylabel="true class")
-    figure.suptitle(f"{_title(result)}: {counts.sum():,} test nodes")
+    figure.suptitle(f"{_short(result.dataset.name)}: {counts.sum():,} {result.scored_on} nodes")
     return figure
 
 
@@ -107,7 +110,7 @@ def embedding(result: Result, nodes: Tensor, points: Tensor) -> Figure:
     labels = result.dataset.data.y[nodes].numpy()
     known = labels >= 0
     across, up = points.numpy().T
-    colours = palette[shown[np.where(known, labels, result.logits[nodes].argmax(1).numpy())]]
+    colours = palette[shown[np.where(known, labels, result.predicted[nodes].numpy())]]
     figure = Figure((8.5, 6), layout="constrained")
     axes = figure.subplots()
     axes.scatter(
@@ -128,7 +131,7 @@ def embedding(result: Result, nodes: Tensor, points: Tensor) -> Figure:
 
 def _shown_classes(result: Result) -> tuple[np.ndarray, list[str]]:
     """For each class its place among those shown, and their names."""
-    names = [_short(name) for name in result.dataset.class_names]
+    names = short_names(result.dataset.class_names)
     y = result.dataset.data.y.numpy()
     if len(names) <= MOST_CLASSES:
         return np.arange(len(names)), names
@@ -144,7 +147,20 @@ def _title(result: Result) -> str:
 
 def _short(name: str) -> str:
     name = " ".join(name.split())
-    return name if len(name) <= 28 else name[:27] + "…"
+    half = LONGEST_NAME // 2
+    return name if len(name) <= LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"
+
+
+def short_names(names: list[str]) -> list[str]:
+    """Distinct labels for a plot. Long names lose the start that all share, then their middles."""
+    if max(map(len, names)) > LONGEST_NAME:
+        shared = re.sub(
+            r"[^\W_]{1,12}$", "", os.path.commonprefix([name[:-1] for name in names])
+        )  # not mid-word
+        names = [f"…{name[len(shared) :]}" for name in names] if len(shared) > 1 else names
+    labels = list(map(_short, names))
+    counts = Counter(labels)
+    return [f"{label} ({number})" if counts[label] > 1 else label for number, label in enumerate(labels, 1)]
 
 
 def tsne(x: Tensor) -> Tensor:

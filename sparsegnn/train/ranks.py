@@ -112,7 +112,8 @@ def data_parallel(network: torch.nn.Module) -> torch.nn.Module:
     """`network`, with gradients averaged over the ranks."""
     if world_size() == 1:
         return network
-    # No buffer changes in training, and one may be the whole edge list. torch 2.13 renamed the option.
+    # A buffer may be the whole edge list, and of batch norm only rank 0's statistics are kept.
+    # torch 2.13 renamed the option.
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
     return DistributedDataParallel(network, **options)

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from sparsegnn.data.errors import UserError, option
 
@@ -14,6 +13,10 @@ DEFAULT_FANOUT = 10
 
 class TrainError(UserError):
     """A job that cannot be done as asked. The message is one line that names the cause."""
+
+
+class ResultWarning(UserWarning):
+    """A reason to doubt a score or a prediction, such as a likely leak or drift."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,13 @@ class Recipe:
     theta: float = 0.5  # gcnii: layer l mixes in its weight matrix by log(theta / l + 1)
     normalize_rows: bool = True  # applies to counts, such as bags of words
     learn_edges: bool = False
+    # The next six need `residual`.
+    batch_norm: bool = False  # in place of layer norm
+    root_weight: bool = False  # each layer adds a linear map of the node's own row
+    both_directions: bool = False  # a second layer of each block aggregates over the outgoing edges
+    edge_statistics: bool = False  # inputs: each node's count of edges and statistics of their weights
+    label_rate: float = 0.0  # inputs: this share of the training labels in each epoch; the rest give the loss
+    input_dropout: float = 0.0
     lr: float = 0.01
     weight_decay: float = 5e-4
     deep_decay: float | None = None  # replaces weight_decay in the graph layers after the model's first layer
@@ -62,6 +72,11 @@ class Recipe:
             )
         if self.residual and self.model not in STACKED:
             raise TrainError(option("residual"), f" applies to {', '.join(STACKED)}, not to {self.model}")
+        for name in RESIDUAL_ONLY:
+            if getattr(self, name) and not self.residual:
+                raise TrainError(option(name), " needs ", option("residual", True))
+        if self.learn_edges and self.both_directions:
+            raise TrainError(option("both_directions"), " cannot be combined with ", option("learn_edges"))
         if self.learn_edges and self.model == "mlp":
             raise TrainError("mlp does not use the edges, so it cannot learn their weights")
 
@@ -71,18 +86,38 @@ class Recipe:
         return 0 if self.model == "mlp" else self.layers
 
     @property
+    def has_context(self) -> bool:
+        """Whether the network reads edge statistics or labels beside the features."""
+        return self.edge_statistics or self.label_rate > 0
+
+    @property
     def name(self) -> str:
         """The model with its depth and width, as in "gcn 2x16"."""
-        return f"{'residual ' if self.residual else ''}{self.model} {self.layers}x{self.hidden}"
+        if self.model == "mlp" and self.layers == 1:
+            return "logistic regression"
+        extras = [" + batch norm"] if self.batch_norm else []
+        extras += [" + labels"] if self.label_rate else []
+        return (
+            f"{'residual ' if self.residual else ''}{self.model} {self.layers}x{self.hidden}{''.join(extras)}"
+        )
 
 
 STACKED = ("gcn", "sage", "gat", "gatv2", "transformer")
 ATTENTION = ("gat", "gatv2", "transformer", "agnn")
 NORMALIZED = ("gcn", "sgc", "appnp", "gcnii")  # whose layers weigh an edge by the degrees of its ends
+RESIDUAL_ONLY = (
+    "batch_norm",
+    "root_weight",
+    "both_directions",
+    "edge_statistics",
+    "label_rate",
+    "input_dropout",
+)
+WHOLE_GRAPH_ONLY = ("batch_norm", "both_directions")
 _RANGES = {
     **dict.fromkeys(("hidden", "layers", "heads", "output_heads", "epochs"), (1, math.inf)),
     **dict.fromkeys(("lr", "weight_decay", "deep_decay", "patience", "theta"), (0, math.inf)),
-    **dict.fromkeys(("dropout", "edge_dropout", "alpha"), (0, 1)),
+    **dict.fromkeys(("dropout", "edge_dropout", "input_dropout", "label_rate", "alpha"), (0, 1)),
 }
 
 _GAT = Recipe(
@@ -118,35 +153,58 @@ PER_DATASET: dict[tuple[str, str], dict[str, Any]] = {
 }
 
 _WIDE = Recipe(model="gcn", hidden=64, normalize_rows=False, epochs=300, patience=50, select="score")
-_DEEP = replace(_WIDE, residual=True, dropout=0.2, weight_decay=0.0, epochs=600, patience=100)
+_DEEP = replace(
+    _WIDE, residual=True, edge_statistics=True, layers=3, weight_decay=0.0, epochs=500, patience=100
+)
+_LABELS = replace(_DEEP, label_rate=0.5)
+_NARROW = replace(_LABELS, hidden=32, batch_norm=True, dropout=0.1)
 # What `auto` tries, in order, for as long as its budget lasts.
 AUTO = (
-    replace(_DEEP, model="sage", layers=3),
+    replace(_DEEP, model="sage", dropout=0.4, epochs=300),
+    replace(_LABELS, model="gcn", layers=4, dropout=0.3, label_rate=0.8),
     _WIDE,
-    replace(_DEEP, model="gcn", layers=4),
+    replace(_NARROW, model="sage", layers=8, label_rate=0.7),
+    replace(_NARROW, model="gat", heads=4, root_weight=True, dropout=0.2),
     replace(RECIPES["appnp"], epochs=300, patience=50),
-    replace(_DEEP, model="sage", layers=8),
-    replace(_DEEP, model="sage", layers=4, dropout=0.5, weight_decay=5e-4, lr=0.003),
-    replace(_DEEP, model="gat", layers=3, heads=4),
+    replace(_LABELS, model="gcn", layers=4, root_weight=True, batch_norm=True),
+    replace(_LABELS, model="gat", heads=4, root_weight=True),
+    replace(_LABELS, model="transformer", heads=4),
+    replace(_LABELS, model="sage", layers=6),
+    replace(_NARROW, model="gcn", layers=12, root_weight=True, dropout=0.2, label_rate=0.0),
     replace(_WIDE, model="mlp"),
 )
+WIDE_INPUT_DROPOUT = 0.3
 
 
-def candidates(model: str, dataset: str = "", **overrides: Any) -> list[Recipe]:
-    """The recipes that `model` stands for: one, or several for "auto". An override of None is ignored."""
-    known = [field.name for field in fields(Recipe)]
-    if unknown := sorted(overrides.keys() - known):
-        raise TrainError(f"unknown option {unknown[0]!r}; a recipe has {', '.join(known)}")
-    given = {name: value for name, value in overrides.items() if value is not None}
-    if model == "auto":
-        usable = []
-        for recipe in AUTO:
-            with suppress(TrainError):  # the overrides may not suit every recipe
-                usable.append(replace(recipe, **given))
-        return list(dict.fromkeys(usable)) or [replace(AUTO[0], **given)]  # which raises the reason
-    if model not in RECIPES:
-        raise TrainError(f"unknown model {model!r}; choose from auto, {', '.join(RECIPES)}")
-    return [replace(RECIPES[model], **PER_DATASET.get((model, dataset.lower()), {}) | given)]
+class Traits(NamedTuple):
+    """What the recipes need to know of a graph."""
+
+    name: str = ""  # the citation graphs have published settings; `auto` does not look at it
+    directed: bool = False
+    wide: bool = False  # it has so many features that any one of them can be dropped
+
+
+def _auto_recipes(graph: Traits, given: dict[str, Any], sampled: bool) -> list[Recipe]:
+    usable = []
+    refusals = []
+    for recipe in AUTO:
+        if recipe.residual:
+            recipe = replace(
+                recipe,
+                batch_norm=recipe.batch_norm and not sampled,
+                both_directions=graph.directed and not sampled and not given.get("learn_edges"),
+                input_dropout=WIDE_INPUT_DROPOUT if graph.wide else 0.0,
+            )
+        plain = (
+            {name: getattr(Recipe, name) for name in RESIDUAL_ONLY} if given.get("residual") is False else {}
+        )
+        try:
+            usable.append(replace(recipe, **plain | given))
+        except TrainError as refusal:  # the overrides may not suit every recipe
+            refusals.append(refusal)
+    if not usable:
+        raise refusals[0]
+    return list(dict.fromkeys(usable))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,6 +236,9 @@ class Settings:
                 raise TrainError(
                     option("fanout"), f" needs one count for each of the {self.overrides['layers']} layers"
                 )
+        for name in WHOLE_GRAPH_ONLY:
+            if self.batch_size is not None and self.overrides.get(name):
+                raise TrainError(option(name), " needs the whole graph, so leave out ", option("batch_size"))
         self.recipes()
 
     @property
@@ -192,10 +253,24 @@ class Settings:
         """The time that a run may spend on epochs."""
         return self.time_budget or (AUTO_SECONDS if self.model == "auto" else None)
 
-    def recipes(self, dataset: str = "") -> list[Recipe]:
-        """The recipes to try, in order, with the overrides and any published changes for the graph `dataset`."""
-        depth = {"layers": len(self.neighbours)} if self.neighbours else {}
-        return candidates(self.model, dataset, **self.overrides | depth)
+    def recipes(self, graph: Traits = Traits()) -> list[Recipe]:  # noqa: B008
+        """The recipes to try on `graph`, in order, with the overrides. At least one of them reads no labels."""
+        known = [field.name for field in fields(Recipe)]
+        if unknown := sorted(self.overrides.keys() - known):
+            raise TrainError(f"unknown option {unknown[0]!r}; a recipe has {', '.join(known)}")
+        given = {name: value for name, value in self.overrides.items() if value is not None}
+        if self.neighbours:
+            given["layers"] = len(self.neighbours)
+        if self.model == "auto":
+            recipes = _auto_recipes(graph, given, sampled=self.batch_size is not None)
+        elif self.model in RECIPES:
+            published = PER_DATASET.get((self.model, graph.name.lower()), {})
+            recipes = [replace(RECIPES[self.model], **published | given)]
+        else:
+            raise TrainError(f"unknown model {self.model!r}; choose from auto, {', '.join(RECIPES)}")
+        if all(recipe.label_rate for recipe in recipes):
+            recipes.insert(1, replace(recipes[0], label_rate=0.0))
+        return recipes
 
     def flat(self) -> dict[str, Any]:
         """The options by name, as `fit` takes them."""

@@ -12,32 +12,13 @@ from torch_geometric.data import Data
 from sparsegnn.data import Split
 from sparsegnn.kernels import backend_for
 from sparsegnn.train import ranks
+from sparsegnn.train.metrics import METRICS
 from sparsegnn.train.model import NodeClassifier
 from sparsegnn.train.recipes import Recipe
 from sparsegnn.train.views import SampledGraph, WholeGraph
 
 WARM_UP_CALLS = 3
-
-
-def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
-    """The share of the rows of logits [N, classes] that are largest at `labels` [N], as a 0-d tensor.
-
-    Neither this nor `roc_auc` synchronises with the device, so both can be captured in a CUDA graph.
-    """
-    return (logits.argmax(1) == labels).float().mean()
-
-
-def roc_auc(logits: Tensor, labels: Tensor) -> Tensor:
-    """The chance that a node of class 1 outranks one of class 0 in logits [N, 2], with ties counting half."""
-    margin = logits[:, 1] - logits[:, 0]
-    positive = labels == 1
-    negatives = margin.masked_fill(positive, torch.inf).sort().values
-    twice_below = torch.searchsorted(negatives, margin) + torch.searchsorted(negatives, margin, right=True)
-    return (twice_below * positive).sum() / (2 * positive.sum() * (~positive).sum())
-
-
-METRICS = {"accuracy": accuracy, "roc_auc": roc_auc}
-TITLES = {"accuracy": "accuracy", "roc_auc": "ROC AUC"}
+IGNORED = -100  # a label that `cross_entropy` leaves out
 
 
 class Captured:
@@ -76,7 +57,7 @@ class Captured:
 
 
 class Epoch(NamedTuple):
-    """The figures of one epoch: mean cross-entropy losses, and accuracy or ROC AUC from 0 to 1."""
+    """The figures of one epoch: mean cross-entropy losses, and the validation score from 0 to 1."""
 
     train_loss: float
     val_loss: float
@@ -99,7 +80,7 @@ class Trainer:
     Args:
         data: The `data` of a `Dataset`, and `split` its masks.
         classes: Default: the largest label plus one.
-        metric: "accuracy", or "roc_auc" for two classes.
+        metric: "accuracy", "macro_f1", or for two classes "roc_auc".
         batch_size: Seed nodes per step, over all ranks. Default: the whole graph at once.
         fanout: With `batch_size`, the neighbours to sample for each layer, -1 for all.
     """
@@ -132,14 +113,18 @@ class Trainer:
             else SampledGraph(self.model, data, self.device, fanout)
         )
         self.y = data.y.to(self.device)
-        self.train_nodes, self.val_nodes, self.test_nodes = (
-            mask.nonzero()[:, 0].to(self.view.index_device) for mask in split[:3]
+        self.train_nodes, self.val_nodes = (
+            mask.nonzero()[:, 0].to(self.view.index_device) for mask in (split.train, split.val)
         )
         self.val_labels = self.y[self.val_nodes]
+        self.train_labels = data.y.where(split.train, -1).to(self.view.index_device)  # [N]
+        self.shown: Tensor | None = None  # [N], the labels that are inputs in this epoch
+        self.view.show(self.train_labels)
         self.full_batch = self._batch(self.train_nodes)
         self.network = ranks.data_parallel(self.model.network)
         self.modules = list(self.model.modules())
         self.parameters = dict(self.model.named_parameters())
+        self.weights = trained_tensors(self.model)
         captures = batch_size is None and self.ranks == 1 and self.device.type == "cuda"
         captures = captures and backend_for(self.device).name == "triton"  # the reference kernels synchronise
         self.optimizer = torch.optim.Adam(
@@ -159,13 +144,20 @@ class Trainer:
     def logits(self) -> Tensor:
         """The model's output [N, classes] for every node, in evaluation mode."""
         self._set_training(False)
+        self.view.show(self.train_labels)
         return self.view.infer(torch.arange(len(self.y), device=self.view.index_device))
 
     def backward(self, batch: _Batch) -> Tensor:
         """Set the gradients to those of the batch's mean loss. Returns this rank's loss."""
         for parameter in self.parameters.values():
             parameter.grad = None
-        loss = cross_entropy(self.view.training_logits(self.network, batch.seeds), batch.labels)
+        logits = self.view.training_logits(self.network, batch.seeds)
+        if self.shown is None:
+            loss = cross_entropy(logits, batch.labels)
+        else:  # no node is scored on a label that it was given
+            hidden = (self.shown[batch.seeds] < 0).to(self.device)
+            total = cross_entropy(logits, batch.labels.where(hidden, IGNORED), reduction="sum")
+            loss = total / hidden.sum().clamp(min=1)
         weighted = loss if batch.weight == 1 else loss * batch.weight
         weighted.backward()
         return loss.detach()
@@ -186,6 +178,10 @@ class Trainer:
 
     def _epoch(self, on_batch: Callable[[float], None] | None = None) -> Tensor:
         self._set_training(True)
+        if label_rate := self.model.recipe.label_rate:
+            draws = torch.rand_like(self.train_labels, dtype=torch.float32)
+            self.shown = self.train_labels.where(draws < label_rate, -1)
+            self.view.show(self.shown)
         batches = self.batches()
         train_loss = None
         for done, batch in enumerate(batches, 1):
@@ -198,6 +194,8 @@ class Trainer:
                 on_batch(done / len(batches))
         assert train_loss is not None
         self._set_training(False)
+        if label_rate:
+            self.view.show(self.train_labels)
         logits = self.view.infer(self.val_nodes)
         labels = self.val_labels
         return torch.stack(
@@ -212,6 +210,15 @@ class Trainer:
         torch.default_generator.manual_seed(seed)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
+
+
+def trained_tensors(model: NodeClassifier) -> dict[str, Tensor]:
+    """All that training changes in `model`, by name: its parameters, and the running statistics of batch norm."""
+    tensors: dict[str, Tensor] = dict(model.named_parameters())
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.BatchNorm1d):
+            tensors |= module.named_buffers(name)
+    return tensors
 
 
 def _parameter_groups(model: NodeClassifier) -> list[dict[str, object]]:

@@ -13,26 +13,34 @@ from sparsegnn.ops.segments import add_into, take
 from sparsegnn.pattern import Pattern
 from sparsegnn.sparse import SparseMatrix
 from sparsegnn.train.features import Features, Scaling, finite_rows, sparsify
-from sparsegnn.train.model import Block, Hop, NodeClassifier
+from sparsegnn.train.model import Block, Hop, NodeClassifier, WithContext
 from sparsegnn.train.recipes import NORMALIZED
+from sparsegnn.train.structure import statistics_of
 
 PIECE_NUMBERS = 2**22  # of input to one piece of a layer; larger pieces lose their time to page faults
 SMALL_INPUT = 2**25  # numbers; a piece may read all of such an input
 PIECE_EDGES = 2**22
 
-Rows = Callable[[Tensor], Features]  # from node numbers to their rows, on the device
+Rows = Callable[[Tensor], Features | WithContext]  # from node numbers to their rows, on the device
 
 
 class WholeGraph:
     """Holds the prepared features and the graph on `device`, where the model must be too."""
 
     def __init__(self, model: NodeClassifier, data: Data, device: torch.device) -> None:
+        self.model = model
         self.network = model.network
         self.index_device = device
-        self.x = sparsify(model.inputs(finite_rows(model.raw_features(data)).to(device)))
+        self.features = sparsify(model.inputs(finite_rows(model.raw_features(data)).to(device)))
+        self.x: Features | WithContext = self.features
+        self.statistics = statistics_of(data).to(device) if model.recipe.edge_statistics else None
         weight = None if data.edge_weight is None else data.edge_weight.to(device)
-        graph = model.graph(data.edge_index.to(device), weight, data.num_nodes)
-        self.hops = [Hop(graph)] * len(model.network.blocks)
+        self.hops = model.hops(data.edge_index.to(device), weight, data.num_nodes)
+
+    def show(self, labels: Tensor | None) -> None:
+        """Set the `labels` [N] that the model reads, -1 where hidden. Call this before running the model."""
+        if self.model.recipe.has_context:
+            self.x = WithContext(self.features, self.model.context(self.statistics, labels))
 
     def training_logits(self, network: torch.nn.Module, seeds: Tensor) -> Tensor:
         """The logits [n, classes] of `seeds` [n]. `network` is the model's, or a wrapper of it."""
@@ -104,6 +112,12 @@ class SampledGraph:
         self.all_neighbours = NeighborLoader(structure, [-1])
         self.degree = torch.bincount(structure.edge_index[1], minlength=data.num_nodes)
         self.fixed_weights = None if model.network.adjacency is not None else self._weights()
+        self.statistics = statistics_of(data) if model.recipe.edge_statistics else None
+        self.labels: Tensor | None = None
+
+    def show(self, labels: Tensor | None) -> None:
+        """Set the `labels` [N] that the model reads, -1 where hidden."""
+        self.labels = labels
 
     def training_logits(self, network: torch.nn.Module, seeds: Tensor) -> Tensor:
         """The logits [n, classes] of `seeds` [n], from a sample of their neighbourhoods.
@@ -153,8 +167,14 @@ class SampledGraph:
             initial = rows if stage is network.encoder else initial
         return rows(nodes)  # type: ignore[return-value]
 
-    def _inputs(self, nodes: Tensor) -> Features:
-        return self.model.inputs(finite_rows(self.x, nodes).to(self.device), in_place=True)
+    def _inputs(self, nodes: Tensor) -> Features | WithContext:
+        features = self.model.inputs(finite_rows(self.x, nodes).to(self.device), in_place=True)
+        if not self.model.recipe.has_context:
+            return features
+        rows = (
+            None if part is None else part[nodes].to(self.device) for part in (self.statistics, self.labels)
+        )
+        return WithContext(features, self.model.context(*rows))
 
     def _rows_of(self, table: Tensor) -> Rows:
         return lambda nodes: table.index_select(0, nodes).to(self.device)
@@ -193,13 +213,16 @@ def infer(
     device: torch.device,
     *,
     piecewise: bool,
+    labels: Tensor | None = None,
     nodes: Tensor | None = None,
     embed: bool = False,
 ) -> Tensor:
     """The logits [n, classes] of `nodes` [n] or of all nodes, or with `embed` their embeddings, on the CPU.
 
-    `piecewise` needs less memory, and differs by rounding only.
+    `piecewise` needs less memory, and differs by rounding only. `labels` [N] are for a model that reads them.
     """
+    piecewise = piecewise and not model.recipe.both_directions  # a piece has only its incoming edges
     view = SampledGraph(model, data, device) if piecewise else WholeGraph(model, data, device)
+    view.show(None if labels is None else labels.to(view.index_device))
     nodes = torch.arange(data.num_nodes) if nodes is None else nodes
     return view.infer(nodes.to(view.index_device), embed).cpu()

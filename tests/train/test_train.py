@@ -14,7 +14,7 @@ from training_graphs import communities, figures
 import sparsegnn
 from sparsegnn.data import read
 from sparsegnn.train import RECIPES, Interrupted, Trainer, TrainError, devices, fit
-from sparsegnn.train.trainer import roc_auc
+from sparsegnn.train.metrics import roc_auc
 
 
 def with_masks(data):
