@@ -28,6 +28,12 @@ def communities(nodes=150, classes=3, features=8, weighted=False, seed=0):
     return data
 
 
+def with_masks(data):
+    """`data` with a fixed 60/20/20 split."""
+    part = torch.arange(data.num_nodes) // 3 % 5
+    return data.update({"train_mask": part < 3, "val_mask": part == 3, "test_mask": part == 4})
+
+
 def write_tables(folder, data, ids=None, names=("red", "green", "blue"), order=None):
     """Writes edges.csv and nodes.csv, with every tenth node unlabelled. Returns the command's arguments."""
     folder.mkdir(exist_ok=True)

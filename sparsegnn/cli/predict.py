@@ -30,9 +30,7 @@ def predict(
     out = None if out is None else out.expanduser()
     folder.require_run(run.expanduser())
     if out is not None:
-        folder.table_suffix(out)
-        if not overwrite:
-            folder.require_vacant(out.parent, (out.name,))
+        folder.check_table(out, overwrite)
     options.require_source(data)
 
     from sparsegnn import train

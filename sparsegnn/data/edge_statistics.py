@@ -12,27 +12,31 @@ def edge_statistics(
     """float32 [N, S]: each node's count of edges and their weights' sum, mean, deviation, least and largest.
 
     The count is column 0, and the only one without weights. A directed graph has these columns for the incoming
-    edges, then for the outgoing ones. A node without edges has zeros.
+    edges, then for the outgoing ones. Self-loops do not count, and a node without edges has zeros.
 
     >>> edge_statistics(np.array([0, 0]), np.array([1, 1]), np.array([2.0, 6.0]), 2, False)[0].tolist()
     [2.0, 8.0, 4.0, 2.0, 2.0, 6.0]
     """
     sides = [[target], [source]] if directed else [[target, source]]
-    columns = [column for ends in sides for column in _columns(ends, weight, nodes)]
+    linked = source != target
+    columns = [column for ends in sides for column in _columns(ends, linked, weight, nodes)]
     largest = np.finfo(np.float32).max
     return np.stack(columns, 1).clip(-largest, largest).astype(np.float32)
 
 
-def _columns(sides: list[np.ndarray], weight: np.ndarray | None, nodes: int) -> list[np.ndarray]:
+def _columns(
+    sides: list[np.ndarray], linked: np.ndarray, weight: np.ndarray | None, nodes: int
+) -> list[np.ndarray]:
     count, total, squares = np.zeros((3, nodes))
     least = np.full(nodes, np.inf)
     largest = np.full(nodes, -np.inf)
     for ends in sides:
         for start in range(0, len(ends), EDGES_AT_ONCE):
-            piece = ends[start : start + EDGES_AT_ONCE]
+            part = slice(start, start + EDGES_AT_ONCE)
+            piece = ends[part][linked[part]]
             np.add.at(count, piece, 1.0)
             if weight is not None:
-                values = weight[start : start + EDGES_AT_ONCE].astype(np.float64)
+                values = weight[part][linked[part]].astype(np.float64)
                 np.add.at(total, piece, values)
                 np.add.at(squares, piece, values**2)
                 np.minimum.at(least, piece, values)

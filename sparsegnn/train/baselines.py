@@ -69,7 +69,7 @@ def _minimise(x: Features, labels: Tensor, weight: Tensor, bias: Tensor, penalty
         [weight, bias],
         max_iter=ITERATIONS,
         history_size=8,
-        tolerance_grad=1e-4,
+        tolerance_grad=1e-5,
         line_search_fn="strong_wolfe",
     )
 

@@ -26,6 +26,7 @@ SAMPLING_HINT = phrase(
 )
 SMALLER_BATCHES_HINT = phrase("lower ", option("batch_size"), " or ", option("fanout"))
 _KEPT_FOR_ATTENTION = {"transformer": 3, "gatv2": 2, "gat": 1}  # further [N, hidden] tensors per layer
+_DENSE_PRODUCTS = {"transformer": 5, "gatv2": 3, "gat": 2.5, "sage": 2}  # a layer's work, beside GCN's
 PROC_SELF = Path("/proc/self")
 
 
@@ -184,11 +185,15 @@ def epoch_seconds(
     wide_layers = recipe.layers
     if recipe.model in (*STACKED, "mlp") and not recipe.residual:
         wide_layers -= 1  # the last one gives the logits
-    per_node = sizes.stored * recipe.hidden * 1e-10 + wide_layers * width * (5e-9 + width * 8e-11)
+    products = _DENSE_PRODUCTS.get(recipe.model, 1) + recipe.root_weight
+    per_node = sizes.stored * recipe.hidden * 8e-11 + wide_layers * width * (7e-9 + products * width * 8e-11)
     per_edge = recipe.hops * width * (6e-10 if recipe.model in ATTENTION else 1e-10)
     seconds = (sizes.nodes * per_node + sizes.edges * per_edge) * (1.7 if recipe.both_directions else 1)
     if fanout:
         degree = sizes.edges / sizes.nodes
         reach = math.prod(1 + (degree if count < 0 else min(count, degree)) for count in fanout)
         seconds += (train_nodes * reach + sizes.edges * recipe.hops) * (sizes.stored + width) * 1e-9
-    return seconds / (1 if device.type == "cpu" or fanout else 30) + 5e-4 * recipe.layers
+    return (
+        seconds / (1 if device.type == "cpu" or fanout else 30)
+        + (1e-3 if recipe.residual else 5e-4) * recipe.layers
+    )

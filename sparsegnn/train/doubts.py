@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 NEARLY_PERFECT = 0.995
 FEWEST_FOR_LEAK = 50  # validation nodes
 LISTED_CLASSES = 5
-LOSS_STILL_FALLING = 0.1  # of itself, over the last fifth of the epochs
+LOSS_STILL_FALLING = 0.1  # the share of the validation loss's fall that came in the last fifth of the epochs
 
 
 def doubts_about(result: "Result") -> Iterator[str]:
@@ -60,5 +60,6 @@ def _still_improving(trial: Trial, val_nodes: int) -> bool:
         return True
     gain = trial.val - max(epoch.val_score for epoch in earlier)
     loss = trial.history[trial.best_epoch - 1].val_loss
-    falling = loss < (1 - LOSS_STILL_FALLING) * min(epoch.val_loss for epoch in earlier)
+    late_fall = min(epoch.val_loss for epoch in earlier) - loss
+    falling = late_fall > LOSS_STILL_FALLING * abs(earlier[0].val_loss - loss)
     return trial.val < 1 and (gain > standard_error(trial.val, val_nodes) or falling)

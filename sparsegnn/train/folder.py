@@ -99,6 +99,14 @@ def table_suffix(path: Path) -> str:
     raise TrainError(f"cannot write {path.name}: ", option("out"), " takes a .csv, .tsv or .parquet file")
 
 
+def check_table(path: Path, overwrite: bool) -> None:
+    """Refuse to write a table to a file that is there already, belongs to a run, or is of an unknown format."""
+    if not overwrite:
+        require_vacant(path.parent, [path.name])
+    protect_runs(path)
+    table_suffix(path)
+
+
 def protect_inputs(output: Path, inputs: Collection[Path]) -> None:
     """Refuse to replace one of `inputs`, under any name or through any link."""
     for source in inputs:

@@ -31,7 +31,7 @@ Progress = Callable[[Trial, float], None]  # a trial, and how many of its epochs
 Weights = dict[str, torch.Tensor]  # by parameter name
 
 CHECKPOINT_SPACING = 50  # times what one takes to write, which can be longer than a full-batch epoch
-COUNTED_SHARE = 0.6  # of the time budget; the rest is slack, so that the clock seldom decides anything
+COUNTED_SHARE = 0.7  # of the time budget; the rest is slack, so that the clock seldom decides anything
 FEWEST_EPOCHS = 100  # that make another recipe worth starting
 
 

@@ -38,6 +38,16 @@ def choose_metric(dataset: Dataset, splits: list[Split]) -> str:
     return "macro_f1" if counts.max() >= DOMINANT * counts.sum() else "accuracy"
 
 
+def class_rarity(counts: Tensor) -> Tensor:
+    """[classes]: the logarithm of the largest of `counts` over each. All are 0 unless some class is rare.
+
+    A class without training nodes cannot be learned, and gets 0.
+    """
+    seen = counts > 0
+    has_rare = counts[seen].min() < RARE * counts.sum() / seen.sum()
+    return torch.log(counts.max() / counts.clamp(min=1)).float().where(seen & has_rare, 0)
+
+
 class Judge:
     """Scores logits on one split. All that it chooses, it chooses on the validation nodes."""
 
@@ -82,10 +92,9 @@ class Judge:
         with the best macro F1. If the score is accuracy, the gain must outweigh what accuracy loses, and accuracy
         stays at `least_accuracy` or above. Without a rare class the offsets are 0.
         """
-        seen = self.counts > 0
-        rarity = torch.log(self.counts.max() / self.counts.clamp(min=1)).float().where(seen, 0)
-        if self.counts[seen].min() >= RARE * self.counts.sum() / seen.sum():
-            return torch.zeros_like(rarity)
+        rarity = class_rarity(self.counts)
+        if not rarity.any():
+            return rarity
 
         def merit(power: float) -> float:
             logits = val_logits + power * rarity

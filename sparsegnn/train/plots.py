@@ -154,9 +154,8 @@ def _short(name: str) -> str:
 def short_names(names: list[str]) -> list[str]:
     """Distinct labels for a plot. Long names lose the start that all share, then their middles."""
     if max(map(len, names)) > LONGEST_NAME:
-        shared = re.sub(
-            r"[^\W_]{1,12}$", "", os.path.commonprefix([name[:-1] for name in names])
-        )  # not mid-word
+        shared = os.path.commonprefix([name[:-1] for name in names])  # noqa: RUF071 - these are not paths
+        shared = re.sub(r"[^\W_]{1,12}$", "", shared)  # so that no word is cut
         names = [f"…{name[len(shared) :]}" for name in names] if len(shared) > 1 else names
     labels = list(map(_short, names))
     counts = Counter(labels)

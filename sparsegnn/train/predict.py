@@ -54,9 +54,7 @@ def predict(
     run_folder = Path(run).expanduser()
     path = None if out is None else Path(out).expanduser()
     if path is not None:
-        folder.table_suffix(path)
-        if not overwrite:
-            folder.require_vacant(path.parent, [path.name])
+        folder.check_table(path, overwrite)
     with devices.working_on(device, labelling.MEMORY_HINT) as device:
         saved = storage.read_run(run_folder)
         dataset = labelling.newer_dataset(saved, data, options)
@@ -66,7 +64,6 @@ def predict(
         ]
         if path is not None:
             folder.protect_inputs(path, inputs)
-            folder.protect_runs(path)
         table = labelling.label(saved, dataset, device, expect_unchanged=data is None)
         files = [] if path is None else _write(table, path, inputs, overwrite)
     table.attrs["files"] = list(map(str, files))
@@ -81,10 +78,8 @@ def _write(table: pd.DataFrame, path: Path, inputs: list[Path], overwrite: bool)
     if is_text_file and (
         is_escaped(table) or (overwrite and exact.exists())
     ):  # an earlier copy would be stale
-        if not overwrite:
-            folder.require_vacant(exact.parent, [exact.name])
+        folder.check_table(exact, overwrite)
         folder.protect_inputs(exact, inputs)
-        folder.protect_runs(exact)
         files.append(exact)
     for file in files:
         with folder.writing(file):

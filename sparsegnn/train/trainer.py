@@ -12,6 +12,7 @@ from torch_geometric.data import Data
 from sparsegnn.data import Split
 from sparsegnn.kernels import backend_for
 from sparsegnn.train import ranks
+from sparsegnn.train.judge import class_rarity
 from sparsegnn.train.metrics import METRICS
 from sparsegnn.train.model import NodeClassifier
 from sparsegnn.train.recipes import Recipe
@@ -106,7 +107,10 @@ class Trainer:
         self.ranks = ranks.world_size()
         self.metric = METRICS[metric]
         self._reseed(seed)
-        self.model = NodeClassifier.untrained(recipe, data, classes or int(data.y.max()) + 1).to(self.device)
+        classes = classes or int(data.y.max()) + 1
+        self.model = NodeClassifier.untrained(recipe, data, classes)
+        _start_at_class_shares(self.model, data.y[split.train].bincount(minlength=classes))
+        self.model.to(self.device)
         self.view = (
             WholeGraph(self.model, data, self.device)
             if batch_size is None
@@ -219,6 +223,18 @@ def trained_tensors(model: NodeClassifier) -> dict[str, Tensor]:
         if isinstance(module, torch.nn.BatchNorm1d):
             tensors |= module.named_buffers(name)
     return tensors
+
+
+@torch.no_grad()
+def _start_at_class_shares(model: NodeClassifier, counts: Tensor) -> None:
+    """With rare classes, the first epochs would otherwise learn nothing but that they are rare."""
+    rarity = class_rarity(counts.cpu())
+    biases = [
+        value
+        for name, value in model.named_parameters()
+        if name.endswith("bias") and value.shape == rarity.shape
+    ]
+    biases[-1] -= rarity
 
 
 def _parameter_groups(model: NodeClassifier) -> list[dict[str, object]]:

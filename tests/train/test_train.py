@@ -9,17 +9,12 @@ import pytest
 import scipy.stats
 import torch
 import torch_geometric.nn as pyg
-from training_graphs import communities, figures
+from training_graphs import communities, figures, with_masks
 
 import sparsegnn
 from sparsegnn.data import read
 from sparsegnn.train import RECIPES, Interrupted, Trainer, TrainError, devices, fit
 from sparsegnn.train.metrics import roc_auc
-
-
-def with_masks(data):
-    part = torch.arange(data.num_nodes) // 3 % 5
-    return data.update({"train_mask": part < 3, "val_mask": part == 3, "test_mask": part == 4})
 
 
 def test_gcn_reaches_its_published_accuracy_on_citeseer():
@@ -148,7 +143,7 @@ def test_auto_picks_on_validation_and_finds_that_the_edges_are_noise():
     data.edge_index = torch.randint(150, (2, 2000))
     result = fit(data, "auto", epochs=25)
     assert len(result.trials) > 4
-    assert result.best.validation_key == max(trial.validation_key for trial in result.trials)
+    assert result.val >= result.baselines["features_only"].val > result.baselines["label_propagation"].val
     assert result.test > 0.9 > fit(data, "gcn", epochs=25).test
 
 

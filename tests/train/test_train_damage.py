@@ -48,12 +48,12 @@ def test_a_checkpoint_with_zeroed_bytes_anywhere_is_refused(tmp_path):
     ("old", "new", "message"),
     [
         (rb"\"best_epoch\": 1", rb"\"best_epoch\": 0", "checksum does not match"),
-        (rb"\"version\": 2", rb"\"version\": 1", "checksum does not match"),
+        (rb"\"version\": 3", rb"\"version\": 1", "checksum does not match"),
         (b'"F32"', b'"I32"', "checksum does not match"),
         (b"[4,8]", b"[8,4]", "checksum does not match"),
         (b'"0/step"', b'"9/step"', "checksum does not match"),
         (b'"sha256"', b'"sha257"', "is damaged"),
-        (rb"\"version\": 2", rb"\"version\": 3", "needs a newer sparsegnn"),
+        (rb"\"version\": 3", rb"\"version\": 4", "needs a newer sparsegnn"),
     ],
 )
 def test_a_checkpoint_whose_header_still_parses_is_refused(tmp_path, old, new, message):

@@ -144,7 +144,7 @@ def test_ctrl_c_with_overwrite_keeps_the_finished_run_until_the_new_one_finishes
     assert contents(run).items() > before.items()
     fit(DATA, resume=True, **options)
     assert json.loads((run / "run.json").read_text())["recipe"]["model"] == "sage"
-    assert contents(run).keys() == before.keys() - {"learned_edges.csv"}
+    assert contents(run).keys() == before.keys() - {"learned_edges.csv", "learned_edges.parquet"}
 
 
 def test_resuming_a_job_that_has_finished_returns_its_result(tmp_path):

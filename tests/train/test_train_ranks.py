@@ -12,7 +12,7 @@ from training_graphs import communities
 from two_ranks import torchrun
 
 from sparsegnn.data import read
-from sparsegnn.train import RECIPES, Trainer, TrainError, devices, fit, plots, ranks, storage
+from sparsegnn.train import RECIPES, Trainer, TrainError, checkpoints, devices, fit, plots, ranks
 
 SMALL_JOB = {"dropout": 0.0, "epochs": 3, "batch_size": 32, "fanout": [-1, -1]}
 
@@ -42,7 +42,7 @@ def jobs(out):
     attempt("first", out=out)
     attempt("second", seed=1)
     attempt("occupied", out=out)
-    with mock.patch.object(storage, "write_checkpoint", side_effect=TrainError("No space left")):
+    with mock.patch.object(checkpoints, "write_checkpoint", side_effect=TrainError("No space left")):
         attempt("full disk", out=out, overwrite=True)
     with mock.patch.object(devices, "free_bytes", return_value=0 if first else 2**40):
         attempt("no memory", batch_size=None, fanout=None)

@@ -26,7 +26,8 @@ def graph(name):
 def test_a_saved_run_predicts_the_same(name, monkeypatch):
     monkeypatch.chdir(RELEASE)
     table, expected = predict(f"{name}/run"), pd.read_csv(f"{name}/run/predictions.csv")
-    assert table.drop(columns="confidence").to_csv() == expected.drop(columns="confidence").to_csv()
+    exact = expected.columns.drop("confidence")
+    assert table[exact].to_csv() == expected[exact].to_csv()
     assert list(table.confidence) == pytest.approx(list(expected.confidence), abs=1.1e-4)  # 4 decimals
     assert "the data has changed since training" not in table.attrs["notes"]
 

@@ -84,7 +84,10 @@ def test_an_earlier_run_is_replaced_only_when_asked(tmp_path):
             fit(communities(), out=tmp_path, progress=lambda *_: pytest.fail("it trained"), **options)
     assert before == {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     fit(communities(), "sage", epochs=2, out=tmp_path, overwrite=True)
-    assert {path.name for path in tmp_path.iterdir()} == before.keys() - {"learned_edges.csv"}
+    assert {path.name for path in tmp_path.iterdir()} == before.keys() - {
+        "learned_edges.csv",
+        "learned_edges.parquet",
+    }
     assert json.loads((tmp_path / "run.json").read_text())["recipe"]["model"] == "sage"
 
 
@@ -99,7 +102,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("run.json", lambda text: text.replace(b'"version": 1', b'"version": 2', 1), "newer sparsegnn"),
+        ("run.json", lambda text: text.replace(b'"version": 2', b'"version": 3', 1), "newer sparsegnn"),
         ("run.json", lambda text: text[:99], "damaged"),
         ("run.json", lambda text: text.replace(b'"hidden": 16', b'"hidden": 8'), "damaged"),
         ("weights.safetensors", lambda text: text[:-1] + b"?", "not the file that run.json describes"),
