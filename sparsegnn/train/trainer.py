@@ -234,7 +234,7 @@ def _start_at_class_shares(model: NodeClassifier, counts: Tensor) -> None:
         for name, value in model.named_parameters()
         if name.endswith("bias") and value.shape == rarity.shape
     ]
-    biases[-1] -= rarity
+    biases[-1].sub_(rarity)
 
 
 def _parameter_groups(model: NodeClassifier) -> list[dict[str, object]]:
