@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch_geometric.data import Data
 
+from sparsegnn.kernels import backend_for, use_backend
 from sparsegnn.train.ensemble import Vote
 from sparsegnn.train.features import Features, Scaling, finite_rows, sparsify
 from sparsegnn.train.judge import Judge
@@ -79,7 +80,8 @@ def _minimise(x: Features, labels: Tensor, weight: Tensor, bias: Tensor, penalty
         value.backward()
         return value.detach()
 
-    optimizer.step(loss)
+    with use_backend(backend_for(weight.device).name):  # the caller's choice may be for a GPU alone
+        optimizer.step(loss)
 
 
 def _merit(val_logits: Tensor, judge: Judge) -> tuple[float, float]:

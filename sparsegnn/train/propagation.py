@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from sparsegnn.kernels import backend_for, use_backend
 from sparsegnn.ops import spmm
 from sparsegnn.pattern import Pattern
 from sparsegnn.train.features import one_hot
@@ -72,7 +73,8 @@ class Propagation:
         return _log_shares(self.spread(corrected, alphas, nodes), prior)
 
     def _sum(self, rows: Tensor) -> Tensor:
-        incoming, *outgoing = (spmm(pattern, self.weight, rows) for pattern in self.patterns)
+        with use_backend(backend_for(self.device).name):  # the caller's choice may be for a GPU alone
+            incoming, *outgoing = (spmm(pattern, self.weight, rows) for pattern in self.patterns)
         return sum(outgoing, incoming)
 
 

@@ -18,6 +18,8 @@ CASES = [
     ("gat", {}, {"weighted": True}),
     ("gcn", {"learn_edges": True}, {}),
     ("gcn", {}, {"features": 0}),
+    ("sage", {"residual": True, "batch_norm": True, "both_directions": True}, {}),
+    ("gat", {"residual": True, "root_weight": True, "label_rate": 0.5, "edge_statistics": True}, {}),
 ]
 
 

@@ -7,7 +7,7 @@ from device_checks import simulated_run
 from training_graphs import communities
 
 import sparsegnn
-from sparsegnn.train import RECIPES, fit, plots, predict
+from sparsegnn.train import RECIPES, fit, plots, predict, propagation
 
 pytestmark = pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 test_on_a_simulated_device = simulated_run(__file__)
@@ -17,6 +17,8 @@ TRAINING = [
     ({}, {"weighted": True, "classes": 2}),
     ({}, {"features": 0}),
     ({"learn_edges": True}, {}),
+    ({"residual": True, "layers": 1, "batch_norm": True, "both_directions": True, "label_rate": 0.5}, {}),
+    ({"residual": True, "batch_size": 20, "edge_statistics": True, "label_rate": 0.5}, {}),
     ({"batch_size": 20}, {"weighted": True}),
     ({"batch_size": 20, "learn_edges": True}, {}),
 ]
@@ -25,6 +27,7 @@ TRAINING = [
 @pytest.mark.parametrize(("options", "graph"), TRAINING, ids=str)
 def test_training(accelerator, tmp_path, monkeypatch, options, graph):
     monkeypatch.setattr(plots, "save", lambda *_: None)
+    monkeypatch.setattr(propagation, "STEPS", 1)  # Triton's interpreter is slow
     data, options = (
         communities(45, **graph),
         options | {"epochs": 2, "hidden": 8, "device": accelerator.device},
