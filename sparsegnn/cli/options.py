@@ -11,7 +11,8 @@ import typer
 from sparsegnn.data import TableOptions
 
 DATA_HELP = (
-    "cora, citeseer, pubmed, an edge table, a .npz or .mtx file, or a folder of Planetoid or .npy files."
+    "cora, citeseer, pubmed, an edge table (text, Parquet or .xlsx), a GraphML, GML, GEXF, .npz or .mtx file, "
+    "or a folder of Planetoid or .npy files."
 )
 
 
@@ -27,14 +28,39 @@ def _table_flag(kind: Any, text: str, *names: str, metavar: str | None = "COL") 
 
 # A flag for each field of `TableOptions`, in the order of the help.
 TABLE_FLAGS = {
-    "nodes": _table_flag(str | None, "The node table: ids, labels and features.", metavar="TABLE"),
+    "nodes": _table_flag(
+        list[str] | None,
+        "The node table: ids, labels and features. Repeat it to join several.",
+        metavar="TABLE",
+    ),
     "label": _table_flag(str | None, "Its column of classes. An empty cell means unlabelled.", "--label"),
+    "unlabelled": _table_flag(
+        list[str] | None, "A label that means none. Repeatable; '' keeps every value.", metavar="VALUE"
+    ),
     "id": _table_flag(str | None, "Its column of ids.", "--id"),
     "ignore": _table_flag(list[str] | None, "A column of it that must not be a feature. Repeatable."),
+    "types": _table_flag(
+        list[str] | None,
+        "Read a column of it as number, category or vector. Repeatable.",
+        "--type",
+        metavar="COL=TYPE",
+    ),
+    "split": _table_flag(
+        list[str] | None, "Its column of train, val and test, or 0, 1 and 2. Repeat it for masks."
+    ),
+    "split_by_time": _table_flag(
+        str | None, "Its column of times: train on the oldest nodes, test on the newest."
+    ),
     "source": _table_flag(str | None, "The edge table's column of sources."),
     "target": _table_flag(str | None, "Its column of targets."),
     "weight": _table_flag(str | None, "Its column of weights."),
     "directed": _table_flag(bool, "Keep edges one-way.", "--directed", metavar=None),
+    "bipartite": _table_flag(
+        bool | None,
+        "Whether sources and targets each have ids of their own.",
+        "--bipartite/--no-bipartite",
+        metavar=None,
+    ),
     "features": _table_flag(
         str | None, "A .npy matrix, memory-mapped, or .json lists of indices.", metavar="FILE"
     ),
@@ -42,6 +68,9 @@ TABLE_FLAGS = {
         bool | None, "Whether tables have a header. Default: detected.", "--header/--no-header", metavar=None
     ),
     "decimal": _table_flag(str | None, "The decimal mark, where it is ambiguous.", metavar="MARK"),
+    "encoding": _table_flag(
+        str | None, "The encoding of text, such as cp1250. Default: detected.", metavar="NAME"
+    ),
 }
 
 Device = Annotated[str, option(None, "cpu (the default), cuda, cuda:1 or mps.", metavar="D")]

@@ -1,46 +1,78 @@
-"""Graphs kept as arrays: `.npz` files, folders of `.npy` files, and Matrix Market."""
+"""Graphs kept as arrays: `.npz` files, folders of `.npy` files, and sparse matrices."""
 
 import math
 import mmap
+import re
 import sys
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import scipy.io
 import scipy.sparse
 
-from sparsegnn.data.dataset import MASKS
 from sparsegnn.data.errors import DataError
 from sparsegnn.data.graph import RawGraph
-from sparsegnn.data.limits import check_dense_size, check_graph_size
+from sparsegnn.data.limits import FREE_NODES, check_dense_size
 
-FEATURES = ("x", "node_features", "features", "attr_matrix")
-LABELS = ("y", "node_labels", "labels")
-DEFLATE_RATIO = 1100  # deflate cannot shrink data further
+# Each tuple lists the names of one thing, the most preferred first.
+FEATURES = (
+    "x",
+    "node_features",
+    "features",
+    "attr_matrix",
+    "attr",
+    "node_feat",
+    "node_feats",
+    "node_attr",
+    "feat",
+)
+LABELS = ("y", "node_labels", "labels", "node_label", "label")
+ADJACENCY = ("adj", "adj_matrix", "adjacency", "")
+WEIGHTS = ("edge_weight", "edge_weights")
+PARTS = (("train",), ("val", "valid"), ("test",))
+# What an encoding of version 1 did not read, and so must not find now.
+_SINCE_VERSION_2 = re.compile(
+    r"(node_feats?|node_attr|feat|adjacency)([._](data|indices|indptr|shape))?|(x|(node_)?features)[._].*"
+    r"|attr|adj|adj_matrix|(attr|adj)(\.|_matrix_).*|(node_)?label|edge_weights|.*_(idx|index)(?<!edge_index)"
+    r"|idx_.*|valid_masks?"
+)
 SCAN_BYTES = 1 << 24
 
 
-def read_npz(path: Path) -> RawGraph:
+def read_npz(path: Path, saved: dict[str, Any] | None) -> RawGraph:
     """The graph in the named arrays of an `.npz` file, or in a matrix from `scipy.sparse.save_npz`."""
     with zipfile.ZipFile(path) as archive:
-        return _from_arrays(_Archive(archive))
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        return _from_arrays(_Arrays(members, lambda key: _member(archive, members[key], key), saved), saved)
 
 
-def read_npy_folder(folder: Path) -> RawGraph:
+def read_npy_folder(folder: Path, saved: dict[str, Any] | None) -> RawGraph:
     """The graph in a folder of `NAME.npy` files, with its features memory-mapped."""
-    return _from_arrays(_Folder(folder))
+
+    def mapped(key: str) -> np.ndarray:
+        path = folder / f"{key}.npy"
+        return map_features(path) if key in FEATURES else np.load(path, mmap_mode="r")
+
+    return _from_arrays(_Arrays(sorted(path.stem for path in folder.glob("*.npy")), mapped, saved), saved)
 
 
-def read_matrix_market(path: Path) -> RawGraph:
-    """The graph of a Matrix Market file. Its declared size is checked before it is read."""
-    rows, columns, entries, *_ = scipy.io.mminfo(path)
-    check_graph_size(max(rows, columns), entries)
-    if entries > path.stat().st_size * (1 if path.suffix.lower() == ".mtx" else DEFLATE_RATIO):
-        raise DataError(f"it declares {entries:,} entries, more than a file of its size can hold")
-    return _from_matrix(scipy.sparse.coo_array(scipy.io.mmread(path)))
+def from_matrix(matrix: Any, bipartite: bool, saved: dict[str, Any] | None) -> RawGraph:
+    """The graph of a COO matrix. Entry (i, j) is an edge from i to j."""
+    rows, columns = matrix.shape
+    raw = RawGraph(rows, matrix.row, matrix.col)
+    if rows != columns or bipartite:
+        raw = RawGraph(rows + columns, matrix.row, matrix.col.astype(np.int64) + rows)
+        raw.notes.append(f"the {rows:,} x {columns:,} matrix is read as a bipartite graph, rows first")
+        raw.encoding["bipartite"] = bipartite
+    if (matrix.data != 1).any():
+        raw.weight = weight = _weights(matrix.data, raw)
+        mirrored = raw.nodes == rows and float(weight.min()) == -float(weight.max()) < 0
+        if mirrored and saved is None and not (matrix + matrix.T).count_nonzero():
+            raw.directed = True
+            raw.notes.append("the matrix is skew-symmetric, so it is read as directed")
+    return raw
 
 
 def map_features(path: Path) -> np.memmap:
@@ -74,46 +106,42 @@ def checked_csr(*arrays: np.ndarray, shape: Any) -> scipy.sparse.csr_array:
     return matrix
 
 
-class _Archive(Mapping[str, np.ndarray]):
-    """An `.npz` file whose arrays are checked against their declared size before they are allocated."""
+class _Arrays:
+    """Named arrays, each loaded when it is asked for. It keeps track of those that never are."""
 
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self.archive = archive
-        self.members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+    def __init__(
+        self, names: Iterable[str], load: Callable[[str], np.ndarray], saved: dict[str, Any] | None
+    ) -> None:
+        self.unread = [name for name in names if name != "_is_array"]  # a mark of `save_npz`
+        legacy = saved is not None and saved["version"] == 1
+        self.names = {name for name in self.unread if not (legacy and _SINCE_VERSION_2.fullmatch(name))}
+        self.load = load
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.members)
-
-    def __len__(self) -> int:
-        return len(self.members)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self.members
+    def __contains__(self, key: str) -> bool:
+        return key in self.names
 
     def __getitem__(self, key: str) -> np.ndarray:
-        member = self.members[key]
-        with self.archive.open(member) as file:
-            shape, dtype = _header(file)
-            if dtype.hasobject:
-                raise _PickledError(
-                    f"the array {key} is pickled, and pickles can run code; save plain numbers"
-                )
-            check_dense_size(f"the array {key}", shape, dtype.itemsize)
-            if math.prod(shape) * dtype.itemsize > member.file_size:
-                raise DataError(f"the array {key} declares the shape {list(shape)}, more than the file holds")
-            file.seek(0)
-            return np.lib.format.read_array(file)
+        if key not in self.names:
+            raise DataError(f"it lacks the array {key}")
+        self.unread = [name for name in self.unread if name != key]
+        return self.load(key)
+
+    def first(self, keys: Iterable[str]) -> np.ndarray | None:
+        return next((self[key] for key in keys if key in self), None)
 
 
-class _Folder(dict[str, Any]):
-    """The `.npy` files of a folder, mapped when asked for."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__({path.stem: path for path in folder.glob("*.npy")})
-
-    def __getitem__(self, key: str) -> np.ndarray:
-        path = super().__getitem__(key)
-        return map_features(path) if key in FEATURES else np.load(path, mmap_mode="r")
+def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, key: str) -> np.ndarray:
+    """An array of an `.npz` file, checked against its declared size before it is allocated."""
+    with archive.open(member) as file:
+        shape, dtype = _header(file)
+        if dtype.hasobject:
+            raise _PickledError(f"the array {key} is pickled, and pickles can run code; save plain numbers")
+        check_dense_size(f"the array {key}", shape, dtype.itemsize)
+        size = math.prod(shape) * dtype.itemsize
+        if size > member.file_size or (not size and max(shape, default=0) > FREE_NODES):
+            raise DataError(f"the array {key} declares the shape {list(shape)}, more than the file holds")
+        file.seek(0)
+        return np.lib.format.read_array(file)
 
 
 class _PickledError(DataError):
@@ -128,17 +156,17 @@ def _header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
     return shape, dtype
 
 
-def _from_arrays(arrays: Mapping[str, np.ndarray]) -> RawGraph:
-    x = next((arrays[key] for key in FEATURES if key in arrays), None)
-    x = _sparse(arrays, "attr") if x is None else x
-    labels = next((arrays[key] for key in LABELS if key in arrays), None)
+def _from_arrays(arrays: _Arrays, saved: dict[str, Any] | None) -> RawGraph:
+    x = _matrix(arrays, FEATURES)
+    labels = arrays.first(LABELS)
     if "edge_index" in arrays or "edges" in arrays:
         described = next((value.shape[0] for value in (x, labels) if value is not None), 0)
         raw = _from_edge_list(arrays, described)
-    elif (matrix := _sparse(arrays, "adj")) is not None or (matrix := _sparse(arrays, "")) is not None:
-        raw = _from_matrix(matrix.tocoo())
+    elif (matrix := _matrix(arrays, ADJACENCY)) is not None:
+        raw = from_matrix(scipy.sparse.coo_array(matrix), False, saved)
     else:
-        raise DataError(f"found no edge_index, edges or adj_indptr among the arrays: {', '.join(arrays)}")
+        found = ", ".join(sorted(arrays.names))
+        raise DataError(f"found no edge_index, edges, adj_matrix or adj_indptr among the arrays: {found}")
     raw.x = x
     raw.node_ids = _names(arrays, ("node_ids", "node_names"), raw)
     if raw.node_ids is not None and raw.node_ids.shape != (raw.nodes,):
@@ -153,32 +181,39 @@ def _from_arrays(arrays: Mapping[str, np.ndarray]) -> RawGraph:
                 raise DataError(f"it has {raw.nodes:,} nodes, but {what} for {raw.rows:,}")
     if labels is not None:
         raw.y, raw.class_names = _classes(labels, _names(arrays, ("class_names",), raw))
-    masks = [np.array(arrays[key]) for name in MASKS for key in (name, name + "s") if key in arrays]
-    if len(masks) not in (0, 3):
-        raise DataError("the split needs all of train_mask, val_mask and test_mask")
-    raw.masks = [mask if len(mask) == raw.nodes else mask.T for mask in masks]
+    raw.masks = [_mask(arrays, names, raw.nodes) for names in PARTS]
+    if raw.masks[1] is None and raw.masks[2] is not None:
+        raw.notes.append("its split names no validation nodes, so a fixed fifth of its training nodes serve")
+    if arrays.unread:
+        raw.notes.append(f"arrays not read: {', '.join(arrays.unread)}")
     return raw
 
 
-def _from_edge_list(arrays: Mapping[str, np.ndarray], nodes: int) -> RawGraph:
+def _mask(arrays: _Arrays, names: tuple[str, ...], nodes: int) -> np.ndarray | None:
+    """One part of the split as [N] or [N, S], from its masks or from the numbers of its nodes."""
+    forms = ("{}_mask", "{}_masks", "{}_idx", "{}_index", "idx_{}")
+    key = next((key for form in forms for name in names if (key := form.format(name)) in arrays), None)
+    if key is None:
+        return None
+    given = np.array(arrays[key])
+    if "mask" in key or given.dtype == bool:
+        return given if len(given) == nodes else given.T
+    if given.size and (given.dtype.kind not in "iu" or given.min() < 0 or given.max() >= nodes):
+        raise DataError(f"{key} must hold node numbers from 0 to {nodes - 1:,}")
+    given = np.atleast_2d(given.squeeze()).astype(np.int64)  # [S, K]
+    check_dense_size("the splits", (len(given), nodes), 1)
+    mask = np.zeros((len(given), nodes), bool)
+    np.put_along_axis(mask, given, True, axis=1)
+    return mask.T
+
+
+def _from_edge_list(arrays: _Arrays, nodes: int) -> RawGraph:
     edges = arrays["edge_index"] if "edge_index" in arrays else arrays["edges"].T
     if edges.ndim != 2 or len(edges) != 2 or edges.dtype.kind not in "iu":
         raise DataError("edge_index must be integers of shape [2, E], or edges integers of shape [E, 2]")
     raw = RawGraph(nodes or int(edges.max(initial=0)) + 1, edges[0], edges[1])
-    if "edge_weight" in arrays:
-        raw.weight = _weights(arrays["edge_weight"].reshape(-1), raw)
-    return raw
-
-
-def _from_matrix(matrix: scipy.sparse.coo_array) -> RawGraph:
-    """Entry (i, j) is an edge from i to j."""
-    rows, columns = matrix.shape
-    raw = RawGraph(rows, matrix.row, matrix.col)
-    if rows != columns:
-        raw = RawGraph(rows + columns, matrix.row, matrix.col.astype(np.int64) + rows)
-        raw.notes.append(f"the {rows:,} x {columns:,} matrix is read as a bipartite graph, rows first")
-    if (matrix.data != 1).any():
-        raw.weight = _weights(matrix.data, raw)
+    if (weight := arrays.first(WEIGHTS)) is not None:
+        raw.weight = _weights(weight.reshape(-1), raw)
     return raw
 
 
@@ -196,12 +231,14 @@ def _weights(values: np.ndarray, raw: RawGraph) -> np.ndarray:
     return values
 
 
-def _sparse(arrays: Mapping[str, np.ndarray], name: str) -> Any:
-    """The matrix stored as `NAME_indptr`, ... or `NAME_matrix.indptr`, ...; with no name, by `save_npz`."""
-    for prefix in (f"{name}_", f"{name}_matrix.") if name else ("",):
-        if prefix + "shape" not in arrays:
+def _matrix(arrays: _Arrays, names: tuple[str, ...]) -> Any:
+    """The array `NAME`, or the matrix stored as `NAME_indptr`, ... or `NAME.indptr`, ...; "" is `save_npz`'s."""
+    if (dense := arrays.first(names)) is not None:
+        return dense
+    for prefix in (name and name + mark for name in names for mark in "_."):
+        if prefix + "shape" not in arrays or prefix + "data" not in arrays:
             continue
-        layout = np.asarray(arrays.get("format", "csr")).astype(str).item()
+        layout = arrays["format"].astype(str).item() if "format" in arrays else "csr"
         shape = tuple(map(int, arrays[prefix + "shape"]))
         data = arrays[prefix + "data"]
         if layout == "coo":
@@ -216,7 +253,7 @@ def _sparse(arrays: Mapping[str, np.ndarray], name: str) -> Any:
     return None
 
 
-def _names(arrays: Mapping[str, np.ndarray], keys: tuple[str, ...], raw: RawGraph) -> np.ndarray | None:
+def _names(arrays: _Arrays, keys: tuple[str, ...], raw: RawGraph) -> np.ndarray | None:
     for key in keys:
         if key not in arrays:
             continue

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from sparsegnn.data import drift
 from sparsegnn.data.errors import DataError, Wording
 from sparsegnn.data.limits import MAX_CLASSES, check_dense_size, check_graph_size
-from sparsegnn.data.splits import Split, per_class_split, stratified_split
+from sparsegnn.data.splits import Split, fifth_of, per_class_split, stratified_split
 
-ENCODING_VERSION = 1
+ENCODING_VERSION = 2  # version 1 has no profile, and is read with the rules of its time: see `Request.legacy`
 MASKS = ("train_mask", "val_mask", "test_mask")
+OWN_SPLIT = "the data's own split"
 
 
 @dataclass
@@ -25,23 +27,27 @@ class Dataset:
     Attributes:
         data: `edge_index` int64 `[2, E]`; `y` int64 `[N]`, -1 where unlabelled; `num_nodes`; `x` dense
             float32 `[N, F]` or None; `edge_weight` float32 `[E]` or None. Masks come from `split`.
-        kind: "bundled", "planetoid", "npz", "arrays" (a folder of .npy), "matrix", "tables" or "data".
+        kind: From files "bundled", "planetoid", "npz", "arrays" (a folder of .npy), "matrix", "network" (GraphML,
+            GML or GEXF) or "tables". From memory "frame", "networkx", "sparse", or "data" for a PyG `Data` whose
+            nodes have no ids. A `Data` from `load` has the kind of its source.
         name: A short name for reports.
         node_ids: `[N]` integers or strings, as the input gave them; the node numbers if it gave none.
         class_names: The name of each value of `y`. Empty when no node has a label.
         encoding: Plain JSON data. Passed back to `read`, it gives a newer graph the same feature columns
             and class numbers.
         notes: Lines for the summary: what was merged, added, encoded or left out.
-        splits: The data's own masks, bool `[S, 3, N]` for S splits into train, validation and test.
+        splits: The data's own masks, bool `[S, 3, N]` for S splits into train, validation and test. They
+            may hold unlabelled nodes, and no test node.
         mapped: `x` is a memory-mapped file, perhaps larger than RAM, in the file's dtype. Index its rows;
             never convert or scale it whole.
         origin: `{"source": ..., "options": {...}}`, plain JSON data with absolute paths, with which `read`
-            finds the same graph again. None for a `Data` object.
+            finds the same graph again. None if any part of it was in memory.
         files: The files that it was read from. A job refuses to replace them.
         warnings: What may make a result wrong or misleading, such as a likely leak. Unlike `notes`, each asks
             for the user's judgement.
         edge_statistics: float32 `[N, S]`, each node's count of edges and the statistics of their weights,
             from before repeats were merged. None if `data` has the edges as they were given.
+        split_description: Where `splits` come from, for reports.
     """
 
     data: Data
@@ -57,9 +63,13 @@ class Dataset:
     files: list[Path] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     edge_statistics: Tensor | None = None
+    split_description: str = OWN_SPLIT
 
     def split(self, run: int = 0, seed: int = 0) -> Split:
-        """The masks of run number `run`: the data's own, in turn, or else drawn from `seed + run`."""
+        """The masks of run number `run`: the data's own, in turn, or else drawn from `seed + run`.
+
+        The test mask of the data's own split may be empty.
+        """
         y = self.data.y
         if not (y >= 0).any():
             raise DataError(
@@ -70,17 +80,16 @@ class Dataset:
             draw = per_class_split if self.kind == "bundled" else stratified_split
             return draw(y, seed + run)
         train, val, test = self.splits[run % len(self.splits)] & (y >= 0)
-        for part, mask in zip(("training", "validation", "test"), (train, val, test), strict=True):
+        for part, mask in (("training", train), ("validation", val)):
             if not mask.any():
                 raise DataError(f"the split of {self.name} has no labelled {part} node")
         if len(self.splits) > 1:
             return Split(train, val, test, f"the data's own {len(self.splits)} splits, one per run")
-        public = self.kind in ("bundled", "planetoid")
-        return Split(train, val, test, "the public split" if public else "the data's own split")
+        return Split(train, val, test, self.split_description)
 
     def check_width(self, encoding: dict[str, Any]) -> None:
         """Refuse features that a model trained under `encoding` cannot take."""
-        own = self.encoding["features"]
+        own = self.data.num_node_features
         trained = encoding["features"]
         if own != trained:
             raise DataError(f"{self.name} has {own:,} features, but the model was trained on {trained:,}")
@@ -95,9 +104,17 @@ def check_encoding(encoding: dict[str, Any]) -> None:
                 raise DataError(f"the feature encoding lacks a valid {key!r}")
 
     require(encoding, version=int)
-    if encoding["version"] != ENCODING_VERSION:
+    if encoding["version"] not in (1, ENCODING_VERSION):
         raise DataError(f"feature encoding version {encoding['version']} needs a newer sparsegnn")
-    require({"columns": {}, "plan": []} | encoding, features=int, classes=list, columns=dict, plan=list)
+    optional = {"columns": {}, "plan": [], "unlabelled": [], "vectors": {}}
+    require(
+        optional | encoding,
+        features=int,
+        classes=list,
+        **{key: type(value) for key, value in optional.items()},
+    )
+    if encoding.get("profile") is not None:
+        require(encoding["profile"], rows=int, figures=str)
     for step in encoding.get("plan", []):
         require(step, name=str)
         if "categories" in step:
@@ -110,7 +127,8 @@ def from_data(data: Data, name: str = "graph", *, mapped: bool = False) -> Datas
     """Check a PyG `Data` and wrap it, without changing it. Its edges are used as they are.
 
     `y` holds class numbers, `[N]` or `[N, 1]`; a negative one or NaN means unlabelled. `train_mask`,
-    `val_mask` and `test_mask`, `[N]` or `[N, S]`, are its own splits. `x` may be a `numpy.memmap`.
+    `val_mask` and `test_mask`, `[N]` or `[N, S]`, are its own splits; one of the last two may be
+    missing. `x` may be a `numpy.memmap`.
     """
     if not isinstance(data, Data):
         raise DataError(f"expected a homogeneous torch_geometric Data, got {type(data).__name__}")
@@ -118,7 +136,9 @@ def from_data(data: Data, name: str = "graph", *, mapped: bool = False) -> Datas
     y = None if data.y is None else torch.as_tensor(data.y)
     mapped = mapped or isinstance(x, np.memmap)
     edge_index = _edge_index(data.edge_index)
-    described = next((len(value) for value in (x, y) if value is not None and value.ndim), 0)
+    described = next(
+        (len(value) for value in (x, y) if value is not None and value.ndim and all(value.shape)), 0
+    )
     largest = int(edge_index.max()) if edge_index.numel() else -1
     nodes = int(data.num_nodes) if "num_nodes" in data else described or largest + 1
     check_graph_size(nodes, edge_index.shape[1], described)
@@ -134,7 +154,12 @@ def from_data(data: Data, name: str = "graph", *, mapped: bool = False) -> Datas
         num_nodes=nodes,
     )
     classes = [str(label) for label in range(int(checked.y.max()) + 1)]
-    encoding = {"version": ENCODING_VERSION, "features": checked.num_node_features, "classes": classes}
+    encoding: dict[str, Any] = {
+        "version": ENCODING_VERSION,
+        "features": checked.num_node_features,
+        "classes": classes,
+    }
+    encoding["profile"] = drift.profile(checked.x)
     splits = _own_splits(data, nodes)
     return Dataset(checked, "data", name, np.arange(nodes), classes, encoding, [], splits, mapped)
 
@@ -195,11 +220,13 @@ def _labels(y: Tensor, nodes: int) -> Tensor:
 
 
 def _own_splits(data: Data, nodes: int) -> Tensor | None:
-    masks = [torch.as_tensor(data[name]) for name in MASKS if name in data]
-    if not masks:
+    missing = [name for name in MASKS if name not in data]
+    if len(missing) == 3:
         return None
-    if missing := [name for name in MASKS if name not in data]:
-        raise DataError(f"the split lacks {' and '.join(missing)}; give all three masks or none")
+    if len(missing) == 2 or "train_mask" in missing:
+        raise DataError(f"the split lacks {' and '.join(missing)}; give train_mask and another mask, or none")
+    absent = torch.zeros(nodes, dtype=torch.bool, device=torch.as_tensor(data.train_mask).device)
+    masks = [torch.as_tensor(data.get(name, absent)) for name in MASKS]
     for name, mask in zip(MASKS, masks, strict=True):
         if mask.ndim not in (1, 2) or len(mask) != nodes or not mask.numel() or (mask != mask.bool()).any():
             raise DataError(
@@ -213,4 +240,8 @@ def _own_splits(data: Data, nodes: int) -> Tensor | None:
         raise DataError(
             f"node {int(shared[0, 1])} is in more than one of the training, validation and test sets"
         )
+    if "val_mask" in missing:
+        for train, val, _ in splits:
+            val[fifth_of(train.cpu().numpy())] = True
+            train &= ~val
     return splits

@@ -8,7 +8,9 @@ import scipy.sparse
 import torch
 from torch_geometric.data import Data
 
-from sparsegnn.data.dataset import MASKS, Dataset, from_data
+from sparsegnn.data import drift
+from sparsegnn.data.classes import renumbered
+from sparsegnn.data.dataset import MASKS, OWN_SPLIT, Dataset, from_data
 from sparsegnn.data.edge_statistics import edge_statistics, listed_both_ways
 from sparsegnn.data.errors import DataError
 from sparsegnn.data.limits import MAX_CLASSES, check_dense_size, check_graph_size
@@ -27,49 +29,52 @@ class RawGraph:
     class_names: list[str] = field(default_factory=list)
     node_ids: np.ndarray | None = None
     rows: int | None = None  # how many nodes the source lists, if it lists them apart from the edges
-    masks: list[np.ndarray] = field(default_factory=list)  # train, validation, test: [N] or [N, S]
+    masks: list[Any] = field(default_factory=list)  # train, validation, test: [N], [N, S] or None
+    split_description: str = OWN_SPLIT
+    directed: bool = False  # whatever the user says, as adding reverses would cancel the weights
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    drifted: set[str] = field(default_factory=set)  # the columns that already have a warning of drift
     encoding: dict[str, Any] = field(default_factory=dict)
+    table: Any = None  # the node table, if x was encoded from one
 
 
 def to_dataset(raw: RawGraph, kind: str, name: str, directed: bool, saved: dict[str, Any] | None) -> Dataset:
     """Merge the edges, check everything, and number the classes as the `saved` encoding does."""
-    if len(raw.class_names) > MAX_CLASSES:
+    if saved is None and len(raw.class_names) > MAX_CLASSES:
         raise DataError(f"the labels have {len(raw.class_names):,} classes; the limit is {MAX_CLASSES:,}")
-    check_graph_size(
-        raw.nodes, len(raw.source), max(raw.rows or 0, len(raw.x) if isinstance(raw.x, np.ndarray) else 0)
-    )
+    described = len(raw.x) if isinstance(raw.x, np.ndarray) and raw.x.size else 0
+    check_graph_size(raw.nodes, len(raw.source), max(raw.rows or 0, described))
     if scipy.sparse.issparse(raw.x):
         check_dense_size("features", raw.x.shape)
         raw.x = raw.x.astype(np.float32).toarray()
     if saved is not None:
-        _renumber_classes(raw, saved["classes"])
+        raw.y = None if raw.y is None else renumbered(raw.y, raw.class_names, saved, raw.notes)
+        raw.class_names = list(saved["classes"])
     _check_ends(raw)
     statistics = edge_statistics(raw.source, raw.target, raw.weight, raw.nodes, directed)
     edge_index, weight, both_ways = _merged_edges(raw, directed)
     masks = dict(zip(MASKS, raw.masks, strict=False))
     data = Data(x=raw.x, edge_index=edge_index, edge_weight=weight, y=raw.y, num_nodes=raw.nodes, **masks)
     dataset = from_data(data, name)
+    x = dataset.data.x
+    if x is not None and raw.rows is not None and raw.rows < raw.nodes:
+        x = x[: raw.rows]  # the others are only named by edges
+        dataset.encoding["profile"] = drift.profile(x)
     if saved is not None:
         dataset.check_width(saved)
+        raw.warnings += drift.drift_warnings(x, saved, raw.drifted)
+        dataset.encoding |= {"version": saved["version"], "profile": saved.get("profile")}
     dataset.edge_statistics = torch.from_numpy(listed_both_ways(statistics) if both_ways else statistics)
     dataset.kind = kind
     dataset.notes = raw.notes
+    dataset.warnings = raw.warnings
+    dataset.split_description = raw.split_description
     dataset.class_names = raw.class_names
     dataset.encoding |= raw.encoding | {"classes": raw.class_names, "directed": directed}
     if raw.node_ids is not None:
         dataset.node_ids = raw.node_ids
     return dataset
-
-
-def _renumber_classes(raw: RawGraph, classes: list[str]) -> None:
-    if raw.y is not None:
-        number = {name: index for index, name in enumerate(classes)}
-        renumbered = np.array([*(number.get(name, -1) for name in raw.class_names), -1])[raw.y]
-        if unknown := np.count_nonzero((renumbered < 0) & (raw.y >= 0)):
-            raw.notes.append(f"nodes whose class the model does not know, taken as unlabelled: {unknown:,}")
-        raw.y = renumbered
-    raw.class_names = list(classes)
 
 
 def _merged_edges(raw: RawGraph, directed: bool) -> tuple[torch.Tensor, torch.Tensor | None, bool]:

@@ -15,6 +15,8 @@ MAX_EDGES = 2**31 - 1
 MAX_CLASSES = 10_000
 MAX_COLUMNS = 100_000
 MAX_DENSE_BYTES = 2**34
+MAX_ROW_BYTES = 2**22
+FREE_BYTES = 2**28  # what a file may expand to, however small it is
 # Declaring nodes costs a file nothing, so their number must be backed by content.
 FREE_NODES = 10_000_000
 NODES_PER_EDGE = 10
@@ -46,6 +48,14 @@ def check_graph_size(nodes: int, edges: int, described_nodes: int = 0) -> None:
         raise DataError(
             f"{nodes:,} nodes are declared for only {edges:,} edges; above {FREE_NODES:,} nodes "
             f"the limit is {NODES_PER_EDGE} nodes per edge"
+        )
+
+
+def check_expansion(size: int, file_size: int, ratio: int = 1000) -> None:
+    """Refuse contents of `size` bytes that no real data packs into `file_size` bytes, or that are too large."""
+    if size > (limit := min(MAX_DENSE_BYTES, max(FREE_BYTES, ratio * file_size))):
+        raise DataError(
+            f"its {file_size:,} bytes expand past {limit >> 20:,} MiB, the limit for a file of this size"
         )
 
 

@@ -1,32 +1,40 @@
-"""From a name or a path to a `Dataset`."""
+"""From a name, a path or an object in memory to a `Dataset`."""
 
-import dataclasses
-from os import PathLike
+import sys
+from contextlib import nullcontext
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+import scipy.sparse
 import torch
 from torch_geometric.data import Data
 
-from sparsegnn.data.arrays import read_matrix_market, read_npy_folder, read_npz
-from sparsegnn.data.dataset import MASKS, Dataset, check_encoding, from_data
-from sparsegnn.data.errors import DataError, option
-from sparsegnn.data.feature_files import attach_lists, attach_matrix
+from sparsegnn.data import networks, provenance
+from sparsegnn.data.arrays import from_matrix, read_npy_folder, read_npz
+from sparsegnn.data.dataset import MASKS, Dataset, check_encoding
+from sparsegnn.data.errors import DataError
+from sparsegnn.data.feature_files import attach_features
+from sparsegnn.data.formats import NETWORKS, format_of
 from sparsegnn.data.graph import RawGraph, to_dataset
 from sparsegnn.data.limits import reading
-from sparsegnn.data.options import TableOptions
+from sparsegnn.data.matrix_market import read_matrix_market
+from sparsegnn.data.options import TableOptions, is_path
 from sparsegnn.data.planetoid import read_planetoid
-from sparsegnn.data.tables import read_tables
+from sparsegnn.data.tables import Request, Table, read_tables
 
 BUNDLED = ("cora", "citeseer", "pubmed")
+_OPTIONS = frozenset(field.name for field in fields(TableOptions))
 
 
-def load(source: str | PathLike[str] | Data = "cora", seed: int = 0, **options: Any) -> Data:
-    """A bundled graph ("cora", "citeseer", "pubmed") or a graph file, as a PyG `Data`.
+def load(source: Any = "cora", seed: int = 0, **options: Any) -> Data:
+    """A bundled graph ("cora", "citeseer", "pubmed") or anything else that `read` takes, as a PyG `Data`.
 
     It has `edge_index`, `y` (-1 where unlabelled), `train_mask`, `val_mask` and `test_mask`, and `x` and
     `edge_weight` if the source has them. Bundled features are dense and not normalised. `seed` draws the
-    split when the source has none. `options` are those of `TableOptions`.
+    split when the source has none. `options` are those of `TableOptions`. The `Data` remembers its node ids,
+    class names and encoding, for `read`, `fit` and `predict`.
 
     >>> import sparsegnn
     >>> data = sparsegnn.load("cora")
@@ -37,83 +45,125 @@ def load(source: str | PathLike[str] | Data = "cora", seed: int = 0, **options: 
 
     For tables, write `load("edges.csv", nodes="nodes.csv", label="topic")`.
     """
-    dataset = read(source, TableOptions(**options))
+    dataset, table = _read(source, Request(TableOptions(**options), None, seed))
     data = dataset.data
     try:
         masks = list(dataset.split(seed=seed)[:3])
     except DataError:  # too few labels to train on, but still a graph
         masks = list(torch.zeros(3, data.num_nodes, dtype=torch.bool))
-    return data.update(dict(zip(MASKS, masks, strict=True)))
+    data.update(dict(zip(MASKS, masks, strict=True)))
+    if isinstance(source, Data):
+        provenance.pass_on(source, data)
+    else:
+        provenance.attach(data, dataset, table)
+    return data
 
 
 def read(
-    source: str | PathLike[str] | Data,
+    source: Any,
     options: TableOptions | None = None,
     encoding: dict[str, Any] | None = None,
+    *,
+    seed: int = 0,
 ) -> Dataset:
-    """Read a bundled graph, a file or folder, or a PyG `Data`. Bad input raises `DataError`.
+    """Read a graph, and leave the objects given as they are. Bad input raises `DataError`.
 
     Args:
-        source: A string in `BUNDLED` always means the bundled graph; write "./cora" for a folder.
+        source: A file or folder, a DataFrame of edges, a networkx graph, a SciPy sparse matrix or a PyG `Data`.
+            A string in `BUNDLED` always means the bundled graph; write "./cora" for a folder.
         options: Where the node table is, and which column is which.
         encoding: The `encoding` of an earlier `Dataset`. Features and classes are then encoded as they
-            were, the columns and `directed` default to what they were, and labels may be missing.
+            were, the options default to what they were, and the labels and the split may be missing.
+        seed: Leaks are judged on the training rows of `split(0, seed)`.
 
     >>> from sparsegnn.data import read
     >>> dataset = read("citeseer")
     >>> dataset.data.num_nodes, len(dataset.class_names), dataset.split().description
     (3327, 6, 'the public split')
     """
-    options = options or TableOptions()
     if encoding is not None:
         check_encoding(encoding)
-    if isinstance(source, Data) or not isinstance(source, str | PathLike):
-        _refuse_options(options, allowed=(), subject="a Data object")
-        dataset = from_data(source)
-        if encoding is not None:
-            dataset.check_width(encoding)
-            dataset.class_names = list(encoding["classes"])
-            dataset.encoding = encoding
-        return dataset
-    kind, path, name = _locate(source)
-    raw = read_tables(path, options, encoding) if kind == "tables" else _read_arrays(kind, path, options)
-    if options.features is not None:
-        with reading(features := Path(options.features).expanduser()):
-            if options.mapped_features:
-                attach_matrix(raw, features)
-            elif features.suffix.lower() == ".json":
-                attach_lists(raw, features, encoding)
-            else:
-                raise DataError(
-                    option("features"),
-                    " takes a .npy or .json file; give a table with ",
-                    option("nodes", ...),
-                )
-    directed = options.directed or bool(encoding and encoding.get("directed"))
-    with reading(path):
-        dataset = to_dataset(raw, kind, name, directed and kind != "bundled", encoding)
+    return _read(source, Request(options or TableOptions(), encoding, seed))[0]
+
+
+def _read(source: Any, request: Request) -> tuple[Dataset, Table | None]:
+    """The dataset, and the node table that its features come from."""
+    options = request.options
+    saved = request.saved
+    if isinstance(source, Data):
+        options.refuse(_OPTIONS, "a Data object")
+        return provenance.read_data(source, saved), None
+    if saved is not None and "edited" in saved:
+        raise DataError("the model was trained on features that were changed after loading; give such a Data")
+    path = None
+    if is_path(source):
+        kind, path, name = _locate(source, request)
+        raw = _from_file(kind, path, request)
+    else:
+        kind, name, raw = _from_object(source, request)
+    attach_features(raw, options, saved)
+    with nullcontext() if path is None else reading(path):
+        dataset = to_dataset(raw, kind, name, (request.directed or raw.directed) and kind != "bundled", saved)
+    if kind in ("bundled", "planetoid"):
+        dataset.split_description = "the public split"
     if kind == "bundled":
         dataset.notes = []  # how the file stores its edges is of no interest
-    dataset.origin = {
-        "source": name if kind == "bundled" else str(path.absolute()),
-        "options": options.as_json(),
-    }
+    if path is not None and not options.in_memory:
+        whereabouts = name if kind == "bundled" else str(path.absolute())
+        dataset.origin = {"source": whereabouts, "options": options.as_json()}
     dataset.files = _files(kind, path, options)
-    return dataset
+    return dataset, raw.table
 
 
-def _files(kind: str, path: Path, options: TableOptions) -> list[Path]:
-    if kind == "arrays":
-        files = sorted(path.glob("*.npy"))
-    elif kind == "planetoid":
-        files = sorted(path.parent.glob("ind.*"))
-    else:
-        files = [path]
-    files += [Path(name).expanduser() for name in (options.nodes, options.features) if name is not None]
-    return [file.absolute() for file in files]
+def _from_object(source: Any, request: Request) -> tuple[str, str, RawGraph]:
+    """The kind of source, a name for it, and its graph."""
+    if isinstance(source, pd.DataFrame):
+        return "frame", "DataFrame", read_tables(source, request)
+    if scipy.sparse.issparse(source) and source.ndim == 2:
+        request.options.refuse(["source", "target", "weight"], "a matrix")
+        raw = from_matrix(source.tocoo(), request.bipartite, request.saved)
+        if request.options.given().keys() - {"directed", "features", "bipartite"}:
+            raw = networks.with_node_tables(raw, request)
+        return "sparse", "matrix", raw
+    networkx = sys.modules.get("networkx")
+    if networkx is not None and isinstance(source, networkx.Graph):
+        name = str(source.name or "graph")
+        return "networkx", name, networks.from_networkx(source, name, request)
+    raise DataError(
+        "expected a path, a DataFrame, a networkx graph, a SciPy sparse matrix or a homogeneous "
+        f"torch_geometric Data, got {type(source).__name__}"
+    )
 
 
-def _locate(source: str | PathLike[str]) -> tuple[str, Path, str]:
+def _from_file(kind: str, path: Path, request: Request) -> RawGraph:
+    options = request.options
+    if kind == "tables":
+        return read_tables(path, request)
+    if kind == "network":
+        with reading(path):
+            graph = networks.read_network(path, format_of(path), options.encoding)
+        return networks.from_networkx(graph, path.name, request)
+    allowed = {"bundled": {"features"}, "matrix": {"features", "directed", "bipartite"}}
+    subject = path.stem if kind == "bundled" else path.name
+    options.refuse(_OPTIONS - allowed.get(kind, {"features", "directed"}), subject)
+    with reading(path):
+        if kind == "matrix":
+            return from_matrix(read_matrix_market(path), request.bipartite, request.saved)
+        if kind == "planetoid":
+            return read_planetoid(path)
+        return (read_npy_folder if kind == "arrays" else read_npz)(path, request.saved)
+
+
+def _files(kind: str, path: Path | None, options: TableOptions) -> list[Path]:
+    files = [] if path is None else [path]
+    if path is not None and kind in ("arrays", "planetoid"):
+        files = sorted(path.glob("*.npy") if kind == "arrays" else path.parent.glob("ind.*"))
+    files += [Path(part).expanduser() for part in (*options.node_tables, options.features) if is_path(part)]
+    parts = (sorted(file.rglob("*.parquet")) if file.is_dir() else [file] for file in files)
+    return [file.absolute() for part in parts for file in part]
+
+
+def _locate(source: Any, request: Request) -> tuple[str, Path, str]:
     """The kind of source, the path to read, and a name for it."""
     if isinstance(source, str) and source.lower() in BUNDLED:
         package = Path(__file__).parents[1]
@@ -126,33 +176,20 @@ def _locate(source: str | PathLike[str]) -> tuple[str, Path, str]:
         graphs = sorted(path.glob("ind.*.graph")) or sorted(path.glob("raw/ind.*.graph"))
         if len(graphs) > 1:
             raise DataError(f"{path} holds several Planetoid graphs; name one, such as {graphs[0]}")
-        if not graphs and not any(path.glob("*.npy")):
-            raise DataError(
-                f"{path} holds no Planetoid or .npy files; for tables, name the edge table itself"
-            )
-        if not graphs:
+        if not graphs and any(path.glob("*.npy")):
             return "arrays", path, path.resolve().name
-        path = graphs[0]
+        if not graphs and format_of(path) != "Parquet":
+            raise DataError(
+                f"{path} holds no Planetoid, .npy or Parquet files; for tables, name the edge table itself"
+            )
+        path = graphs[0] if graphs else path
     if path.match("ind.*.graph"):
         return "planetoid", path, path.stem.removeprefix("ind.")
-    suffixes = [suffix.lower() for suffix in path.suffixes]
-    if suffixes[-1:] in ([".json"], [".npy"], [".pt"], [".pkl"], [".gml"], [".graphml"], [".gexf"]):
-        raise DataError(f"{path} is not a graph that can be read: give an edge table, .npz, .mtx or a folder")
-    kind = "npz" if suffixes[-1:] == [".npz"] else "matrix" if ".mtx" in suffixes[-2:] else "tables"
-    return kind, path, path.name
-
-
-def _read_arrays(kind: str, path: Path, options: TableOptions) -> RawGraph:
-    bundled = kind == "bundled"
-    _refuse_options(
-        options, ("features",) if bundled else ("features", "directed"), path.stem if bundled else path.name
-    )
-    readers = {"planetoid": read_planetoid, "arrays": read_npy_folder, "matrix": read_matrix_market}
+    if path.suffix.lower() == ".npz":
+        return "npz", path, path.name
     with reading(path):
-        return readers.get(kind, read_npz)(path)
-
-
-def _refuse_options(options: TableOptions, allowed: tuple[str, ...], subject: str) -> None:
-    for field in dataclasses.fields(options):
-        if field.name not in allowed and getattr(options, field.name) != field.default:
-            raise DataError(option(field.name), f" is an option for tables, and does not apply to {subject}")
+        found = format_of(path)
+    if request.legacy and request.column("source") is not None and ".mtx" not in path.name.lower():
+        found = "text"  # as it was read for training, whatever it holds
+    kind = "matrix" if found == "Matrix Market" else "network" if found in NETWORKS else "tables"
+    return kind, path, path.name

@@ -46,6 +46,11 @@ def per_class_split(y: Tensor, seed: int) -> Split:
     return _as_split(y, nodes, parts, description)
 
 
+def fifth_of(train: np.ndarray) -> np.ndarray:
+    """A fixed fifth of the nodes in the mask `train`, to serve in a split that names no validation nodes."""
+    return _generator(0).permutation(np.flatnonzero(train))[::5]
+
+
 def _generator(seed: int) -> np.random.Generator:
     return np.random.default_rng(seed % 2**64)
 

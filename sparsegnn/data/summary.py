@@ -6,7 +6,7 @@ from sparsegnn.data.dataset import Dataset
 
 
 def describe(dataset: Dataset) -> dict[str, Any]:
-    """A dataset's name, sizes and notes. Edges are counted as stored, so an undirected one counts twice."""
+    """A dataset's name, sizes, notes and warnings. Edges are counted as stored, so an undirected one counts twice."""
     data = dataset.data
     return {
         "data": dataset.name,
@@ -16,6 +16,7 @@ def describe(dataset: Dataset) -> dict[str, Any]:
         "classes": len(dataset.class_names),
         "labelled": int((data.y >= 0).sum()),
         "notes": dataset.notes,
+        "warnings": dataset.warnings,
     }
 
 

@@ -184,7 +184,7 @@ def test_bad_matrix_market_files(tmp_path, body, words):
         ({"edges": EDGES, "y": [0, 1, 0.5]}, "node 2 has the label 0.5"),
         ({"edges": EDGES, "y": X}, "several classes"),
         ({"edges": EDGES, "node_ids": [4, 5, 4]}, "id 4 is repeated"),
-        ({"edges": EDGES, "train_mask": [True] * 3}, "all of train_mask"),
+        ({"edges": EDGES, "train_mask": [True] * 3}, "lacks val_mask and test_mask"),
         (csr_arrays("adj", ADJACENCY) | {"adj_indices": [1, 99]}, "indices must be < 3"),
         (csr_arrays("attr", X) | {"edges": EDGES, "attr_shape": [3, 10**11]}, "limit is 16 GiB"),
     ],

@@ -66,7 +66,7 @@ def test_unlabelled_nodes_leave_the_datas_own_split():
         ({"y": torch.tensor([0, 1, 10**9])}, "node 2 has the label"),
         ({"edge_weight": torch.ones(2)}, r"shape \[1\]"),
         ({"edge_weight": torch.tensor([torch.nan])}, "weight of edge 0"),
-        ({"val_mask": None}, "lacks val_mask"),
+        ({"train_mask": None}, "lacks train_mask"),
         ({"val_mask": torch.tensor([0, 1, 2])}, "val_mask must be booleans"),
         ({"val_mask": torch.ones(3, dtype=torch.bool)}, "node 0 is in more than one"),
     ],

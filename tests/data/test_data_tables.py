@@ -88,7 +88,7 @@ SAVED = {
     "spaces after commas": lambda text: text.replace(",", ", "),
     "trailing separator": lambda text: text.replace("\n", ",\n"),
     "empty rows": lambda text: "\n" + below_header(text, "\n  \n,,") + "\n\n,,,\n",
-    "comments": lambda text: "# one, two\n" + below_header(text, "# a, b, c\n#x,y,1,z\n#"),
+    "comments": lambda text: "# one, two\n" + below_header(text, "# a, b, c\n#x,y,1,z,2\n#"),
     "title": lambda text: "Sales report, 2024\n\n" + text,
     "padded title": lambda text: "Report" + "," * text.split("\n")[0].count(",") + "\n" + text,
     "separator line": lambda text: "sep=;\n" + text.replace(",", ";"),
@@ -210,7 +210,7 @@ def test_ids_saved_as_floats_match(tables, tmp_path):
 
 
 def test_nothing_is_dropped_silently(tables):
-    dataset = tables("Title\n" + EDGES + "d,7,1\n#d,7,1\nd,new,1\nd,d,1\n")
+    dataset = tables("Title\n" + EDGES + "d,7,1\n# d,7,1\nd,new,1\nd,d,1\n")
     assert dataset.node_ids[-1] == "new"
     assert dataset.data.y[-1] == -1
     assert dataset.data.x[-1].tolist() == [0, 0, 0]
@@ -220,7 +220,7 @@ def test_nothing_is_dropped_silently(tables):
         "self-loops, kept: 1",
         "comment lines among the rows, skipped: 1",
         "rows above the table, skipped: 1",
-        "not used (see --weight): weight",
+        "not used (one can be the weight): weight",
     ):
         assert any(words in note for note in dataset.notes), words
 
@@ -235,7 +235,7 @@ def test_each_kind_of_column_is_recognised(tables):
             gaps=["n/a", *rng.normal(size=59)],
             colour=["Red", "red", "blue"] * 20,
             rooms=["1", "2", "3+"] * 20,
-            shop_id=[7, 9] * 30,
+            shop_id=[7, 7, 9, 9] * 15,
             user_id=rng.permutation(10**6)[:60],
             line=[row + 100 for row in rows],
             code=[f"x{row}" for row in rows],
@@ -256,7 +256,7 @@ def test_each_kind_of_column_is_recognised(tables):
         "left out, as dates: born",
         "left out, as constant: planet",
         "left out, as asked: secret",
-        "left out, as a copy of the label: copy",
+        "left out, as a copy of the label (set a column's type to keep it): copy",
         "empty numbers filled with the mean: gaps",
     }
     x = dataset.data.x
@@ -270,7 +270,7 @@ def test_each_kind_of_column_is_recognised(tables):
 @pytest.mark.parametrize(
     ("cells", "classes", "y"),
     [
-        (["NA", "EU", "", "n/a"], ["EU", "NA"], [1, 0, -1, -1]),
+        (["US", "EU", "", "n/a"], ["EU", "US"], [1, 0, -1, -1]),
         (["10", "9", "NA", "9.0"], ["9", "10"], [1, 0, -1, 0]),
         (["TRUE", "false", "True"], ["False", "True"], [1, 0, 1]),
         (["-1", "1"], ["-1", "1"], [0, 1]),
@@ -327,7 +327,7 @@ def test_an_encoding_of_version_1_stays_readable(tables):
     data = tables(encoding=encoding).data
     assert (data.x[1].tolist(), data.y.tolist(), data.num_edges) == ([1, 0, -2, 0], [0, 1, -1, 1], 4)
     with pytest.raises(DataError, match="newer sparsegnn"):
-        tables(encoding=encoding | {"version": 2})
+        tables(encoding=encoding | {"version": 3})
 
 
 def test_feature_files(tables, tmp_path):
@@ -342,7 +342,7 @@ def test_feature_files(tables, tmp_path):
     assert (numbered.num_nodes, numbered.edge_index.tolist()) == (4, [[3], [1]])
     with pytest.raises(DataError, match="no rows for the 1 edge ends"):
         tables(EDGES + "d,new,1\n", features=tmp_path / "x.npy")
-    with pytest.raises(DataError, match="must name its rows"):
+    with pytest.raises(DataError, match="must name the rows"):
         tables("3,4\n", None, features=tmp_path / "x.npy")
 
 
@@ -366,11 +366,11 @@ def test_feature_files(tables, tmp_path):
         ({"edges": "u,v\n1.23457E+17,2\n"}, "rounded by a spreadsheet"),
         ({"edges": "a,b\nc,d\n", "nodes": None}, "header=True or header=False"),
         ({"edges": "1\n2\n"}, "one column"),
-        ({"edges": "1," * 10**5}, "100,000 columns"),
+        ({"edges": "1," * (10**5 + 2)}, "100,000 columns"),
         ({"edges": ""}, "no rows"),
         ({"edges": "source,target\n"}, "no rows"),
-        ({"edges": EDGES.encode("cp1252")}, "not UTF-8"),
-        ({"edges": b"PK\x03\x04" + bytes(40)}, "save a spreadsheet as CSV"),
+        ({"edges": "from,to\nМосква,Казань\n".encode("cp1251")}, "not utf-8 text .* encoding="),
+        ({"edges": b"PK\x03\x04" + bytes(40)}, "in zip format"),
         ({"edges": "1" * (9 << 20)}, "limit of 4 MiB"),
         (
             {"source": "to", "target": "target"},
@@ -391,7 +391,7 @@ def test_feature_files(tables, tmp_path):
             {"nodes": "id,name\n1,7\n2,Zoë\n3,007\n4,d\n"},
             "4 of the 4 .* column 'name' would match: give id='name'",
         ),
-        ({"nodes": "id,label\n7,a\n"}, "3 of the 4 .* nor in any other"),
+        ({"nodes": "id,label\np,a\nq,a\nd,b\n"}, "3 of the 4 .* nor in any other"),
         ({"edges": "0,1\n1,2\n", "nodes": "id,new_id\n1,0\n2,1\n3,2\n"}, "give id='new_id'"),
         (dict(zip(("edges", "nodes"), column(price=np.arange(99) / 7), strict=True), label=1), "not classes"),
     ],

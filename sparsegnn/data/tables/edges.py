@@ -1,16 +1,17 @@
-"""The edge table: which columns are the ends, and the ids that they hold."""
+"""The rows of an edge table, and the ids that they hold."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparsegnn.data.errors import DataError, option, phrase
-from sparsegnn.data.options import TableOptions
-from sparsegnn.data.tables import ids, names
-from sparsegnn.data.tables.names import listed
+from sparsegnn.data.tables import ids
+from sparsegnn.data.tables.ends import end_columns, names_two_kinds
+from sparsegnn.data.tables.files import Request
+from sparsegnn.data.tables.names import listed, names_an_id
 from sparsegnn.data.tables.table import Table
 
 
@@ -23,29 +24,54 @@ class Edges:
     keys: pa.Array  # the same, in the form in which they are compared
     weight: np.ndarray | None
     columns: dict[str, str | None]  # the names of the source, target and weight columns
+    hashtags: bool = False  # ids may start with "#"
+
+    def side(self, end: int) -> np.ndarray:
+        """A mask of the `ids` that are sources (0) or targets (1)."""
+        used = np.zeros(len(self.ids), bool)
+        used[self.ends[end]] = True
+        return used
+
+    def in_two_spaces(self, prefixes: list[str]) -> "Edges":
+        """These edges, with a source and a target of the same id as two nodes, each named with its prefix."""
+        sides = [self.side(0), self.side(1)]
+        number = np.cumsum(sides, dtype=np.int32).reshape(2, -1) - 1
+        written, keys = (
+            pa.concat_arrays(
+                [ids.prefixed(prefix, own.filter(side)) for prefix, side in zip(prefixes, sides, strict=True)]
+            )
+            for own in (self.ids, self.keys)
+        )
+        return replace(self, ends=np.take_along_axis(number, self.ends, axis=1), ids=written, keys=keys)
 
 
-def read_edges(table: Table, options: TableOptions, node_table: Table | None, notes: list[str]) -> Edges:
+def read_edges(table: Table, request: Request, node_ids: pa.Array | None, notes: list[str]) -> Edges:
     """The edges in `table`, whose columns are freed on the way. What was decided is added to `notes`."""
-    if len(table.names) < 2:
-        raise DataError(f"{table.path} has one column, but an edge table needs a source and a target")
-    source, target = _end_columns(table, options)
-    if table.layout.unsure and not _starts_with_an_edge(table, source, target, node_table):
-        if node_table is None or len(table) == 1:
+    source, target = end_columns(table, request, node_ids)
+    if table.unsure and not _starts_with_an_edge(table, (source, target), node_ids):
+        if (
+            node_ids is None
+            or len(table) == 1
+            or not (request.legacy or _are_nodes(table, (source, target), node_ids))
+        ):
             either = phrase(option("header", True), " or ", option("header", False))
             raise table.error(source, 0, phrase("may be a column name or a node; give ", either))
         table.use_first_row_as_header()
-    weight = None if options.weight is None else table.require_option("weight", options.weight)
+        source, target = end_columns(table, request, node_ids)
+    weight = (
+        None if request.column("weight") is None else table.require_option("weight", request.column("weight"))
+    )
     chosen = {"source": source, "target": target, "weight": weight}
     columns = {role: None if column is None else table.reference(column) for role, column in chosen.items()}
     notes.append(f"edges from column {table.names[source]!r} to column {table.names[target]!r}")
-    if unused := [name for column, name in enumerate(table.names) if name and column not in chosen.values()]:
-        hint = " (see --weight)" if weight is None else ""
+    used = {*chosen.values(), table.index}
+    if unused := [name for column, name in enumerate(table.names) if name and column not in used]:
+        hint = " (one can be the weight)" if weight is None else ""
         notes.append(f"edge columns not used{hint}: {listed(unused)}")
     refuse_totals(table, (source, target))
-    values = None if weight is None else _weights(table, weight)
+    values = None if weight is None else read_weights(table, weight)
 
-    chunks = table.text(source).chunks + table.text(target).chunks
+    chunks = [chunk for column in (source, target) for chunk in _id_chunks(table, column)]
     table.columns = []  # the text is freed as it is encoded
     ends, written = _encoded(chunks)
     ends = ends.reshape(2, -1)
@@ -57,7 +83,18 @@ def read_edges(table: Table, options: TableOptions, node_table: Table | None, no
         first = written.take(np.unique(merged, return_index=True)[1])
         ends = merged[ends]
         written = first if ids.as_integers(keys) is None else keys
-    return Edges(ends, written, keys, values, columns)
+    edges = Edges(ends, written, keys, values, columns, table.hashtags)
+    if request.saved is None and request.options.bipartite is None:
+        _refuse_two_spaces(edges, table.name, table.names[source], table.names[target])
+    return edges
+
+
+def read_weights(table: Table, column: int) -> np.ndarray:
+    """float32 [E], all finite."""
+    values = table.numbers([column])[0][0]
+    if not (finite := np.abs(values) <= np.finfo(np.float32).max).all():
+        raise table.error(column, finite.argmin(), "is not a finite weight")
+    return values.astype(np.float32)
 
 
 def refuse_totals(table: Table, columns: tuple[int, ...]) -> None:
@@ -72,48 +109,48 @@ def refuse_totals(table: Table, columns: tuple[int, ...]) -> None:
                 )
 
 
-def _end_columns(table: Table, options: TableOptions) -> tuple[int, int]:
-    source = table.conventional(names.SOURCE)
-    if options.source is not None:
-        source = table.require_option("source", options.source)
-    target = table.conventional(names.TARGET)
-    if options.target is not None:
-        target = table.require_option("target", options.target)
-    free = [column for column in range(len(table.names)) if column not in (source, target)]
-    # Ids of the edges themselves, and weights, are the last choice.
-    free.sort(
-        key=lambda column: (
-            names.plain(table.names[column]) in ("", "id", "edgeid", "index", "unnamed0", "weight")
-        )
-    )
-    source, target = (free.pop(0) if column is None else column for column in (source, target))
-    if source == target:
+def _refuse_two_spaces(edges: Edges, name: str, source: str, target: str) -> None:
+    """Stop when columns that are named for two kinds of node share numbers, which may be two nodes each."""
+    if not names_two_kinds(source, target) or (numbers := ids.try_cast(edges.keys, pa.int64())) is None:
+        return
+    sides = [edges.side(0), edges.side(1)]
+    both_count_up = all(numbers.to_numpy()[side].min() in (0, 1) for side in sides)
+    if (shared := sides[0] & sides[1]).any() and (
+        both_count_up or (names_an_id(source) and names_an_id(target))
+    ):
         raise DataError(
-            f"the source and the target are both the column {table.names[source]!r} of {table.path}"
+            f"{edges.ids[shared.argmax()]} is both a {source!r} and a {target!r} in {name}; give ",
+            option("bipartite", True),
+            " if those are two nodes, or ",
+            option("bipartite", False),
+            " if they are one",
         )
-    return source, target
 
 
-def _starts_with_an_edge(table: Table, source: int, target: int, node_table: Table | None) -> bool:
+def _starts_with_an_edge(table: Table, ends: tuple[int, int], node_ids: pa.Array | None) -> bool:
     """Whether either end in the first row is seen again, as no column name would be."""
-    first = pa.array([table.columns[column][0].as_py() for column in (source, target)])
-    others = [table.columns[source][1:], table.columns[target][1:]]
-    others += [] if node_table is None else map(node_table.text, range(len(node_table.names)))
+    first = pa.array([table.columns[column][0].as_py() for column in ends])
+    others = [table.columns[column][1:] for column in ends] + ([] if node_ids is None else [node_ids])
     return any(pc.any(pc.is_in(cells, first)).as_py() for cells in others)
 
 
-def _weights(table: Table, column: int) -> np.ndarray:
-    values, _ = table.numbers(column)
-    if not (finite := np.abs(values) <= np.finfo(np.float32).max).all():
-        raise table.error(column, finite.argmin(), "is not a finite weight")
-    return values.astype(np.float32)
+def _are_nodes(table: Table, ends: tuple[int, int], node_ids: pa.Array) -> bool:
+    """Whether the node table lists most ends, so that a word which it lacks is hardly one."""
+    return any(pc.mean(pc.is_in(table.columns[column][1:1000], node_ids)).as_py() >= 0.5 for column in ends)
+
+
+def _id_chunks(table: Table, column: int) -> list[pa.Array]:
+    cells = table.columns[column]
+    if pa.types.is_signed_integer(cells.type) and not cells.null_count:
+        return cells.cast(pa.int64()).chunks
+    return table.text(column).chunks
 
 
 def _encoded(chunks: list[pa.Array]) -> tuple[np.ndarray, pa.Array]:
     """As `factorize`, emptying `chunks`. Integers, the usual ids, hash faster than their text."""
     for done, chunk in enumerate(chunks):
-        if (numbers := ids.as_integers(chunk)) is None:
-            chunks[:done] = [pc.cast(earlier, pa.string()) for earlier in chunks[:done]]
+        if (numbers := chunk if chunk.type == pa.int64() else ids.as_integers(chunk)) is None:
+            chunks[:] = [pc.cast(chunk, pa.string()) for chunk in chunks]
             break
         chunks[done] = numbers
     codes, distinct = ids.factorize(pa.chunked_array(chunks))

@@ -1,5 +1,7 @@
 """Node ids. They are text, so "007" is not "7"; but "7.0" is "7" when all of them are whole numbers."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -36,6 +38,32 @@ def keys(ids: pa.Array) -> pa.Array:
     return ids if pc.all(pc.string_is_ascii(ids)).as_py() else pc.utf8_normalize(ids, "NFD")
 
 
+def near_keys(ids: pa.Array, hashtags: bool) -> pa.Array:
+    """The form in which ids that were probably meant to be one are equal: "007" and "7", or "Ann" and "ann".
+
+    Unless ids may be `hashtags`, "#ann" is a row that was commented out.
+    """
+    if as_integers(ids) is not None:
+        return ids
+    folded = pc.utf8_lower(ids if pc.all(pc.string_is_ascii(ids)).as_py() else pc.utf8_normalize(ids, "NFKD"))
+    folded = pc.replace_substring_regex(folded if hashtags else pc.utf8_ltrim(folded, "#"), r"\s\s+", " ")
+    return pc.replace_substring_regex(folded, r"(^|:)['+]?0*(\d+)(\.0+)?$", r"\1\2")
+
+
+def near_pair(new: pa.Array, known: pa.Array, hashtags: bool) -> tuple[str, str] | None:
+    """One of the distinct ids `new`, and another that is near it, from among them or from the `known` ones."""
+    if not len(new):
+        return None
+    both = pa.concat_arrays([known, new])
+    near = near_keys(both, hashtags)
+    if near is both:
+        return None
+    first = positions(near[len(known) :], near)
+    if (repeated := first != np.arange(len(known), len(both))).any():
+        return new[repeated.argmax()].as_py(), both[first[repeated.argmax()]].as_py()
+    return None
+
+
 def as_integers(ids: pa.Array) -> pa.Array | None:
     """`ids` as int64, if that loses nothing of how they are written."""
     numbers = try_cast(ids, pa.int64())
@@ -58,3 +86,8 @@ def factorize(cells: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
 def positions(wanted: pa.Array, among: pa.Array) -> np.ndarray:
     """Where each of `wanted` is in `among`, or -1."""
     return pc.index_in(wanted, among).fill_null(-1).to_numpy(zero_copy_only=False, writable=True)
+
+
+def prefixed(prefix: Any, ids: pa.Array) -> pa.Array:
+    """Each of `ids` as PREFIX:ID. `prefix` is one string, or one for each."""
+    return pc.binary_join_element_wise(prefix, ids, ":")

@@ -5,10 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparsegnn.data.errors import DataError
-from sparsegnn.data.limits import MAX_COLUMNS
+from sparsegnn.data.limits import MAX_COLUMNS, MAX_ROW_BYTES
 from sparsegnn.data.tables.names import plain
 from sparsegnn.data.tables.numbers import FAILED_FORMULA, NO_NUMBER, decimal_marks, proven_decimal
 
@@ -16,6 +19,19 @@ BLANKS = " \t"  # as a separator: any run of spaces and tabs
 COMMENT = r"^(#|%(\s|%|$)|```)"
 COMMENT_AMONG_HASHTAGS = r"^([#%](\s|[#%]|$)|```)"
 HEADER_ROWS = 30  # how far down a header is looked for
+SAMPLE_COLUMNS = 2000  # how many of a row's cells are looked at, half of them at each end
+LONE_QUOTE = r'(?m)(^|\t)"([^"\t\n]|"")*($|\t|"[^"\t\n])'  # it starts a cell, but does not enclose it
+
+
+class Hints(NamedTuple):
+    """What is known about a text table before it is read."""
+
+    header: bool | None
+    known: Collection[str]  # plain names that mark a header
+    hashtags: bool | None  # whether ids may start with "#"
+    of_edges: bool
+    legacy: bool  # as for an encoding of version 1: "#" always starts a comment, and a quote always quotes
+    separator: str | None = None
 
 
 class Row(NamedTuple):
@@ -33,21 +49,23 @@ class Layout:
     skip: int  # lines above the first row of data
     width: int
     names: list[str] | None
-    comment: str  # matches the first cell of a comment
+    comment: str  # matches the first cell of a comment that is as wide as the table
+    remark: str | None  # matches a last cell that ends in a comment
+    hashtags: bool
     titles: int  # rows above the header that are neither empty nor comments
     unsure: bool  # the first row is all text, like the others, and may yet be a header
     decimal: str | None
 
 
-def find_layout(
-    lines: list[str], header: bool | None, known: Collection[str], hashtags: bool | None
-) -> Layout:
-    """`known` holds plain names that mark a header. `hashtags`: whether ids may start with "#", if known."""
+def find_layout(lines: list[str], hints: Hints) -> Layout:
+    """The layout of the table that starts with `lines`."""
+    header, known, hashtags = hints[:3]
     spaces = " " if any('"' in line for line in lines if not re.match(COMMENT, line)) else BLANKS
-    splits = {separator: _split(lines, separator) for separator in ("\t", ";", ",", "|", spaces)}
+    separators = hints.separator or ("\t", ";", ",", "|", spaces)
+    splits = {separator: _split(lines, separator, hints.legacy) for separator in separators}
     separator = max(splits, key=lambda separator: _fit(splits[separator], separator))
     filled = splits[separator]
-    if any(len(row.cells) > MAX_COLUMNS for row in filled):
+    if any(len(row.cells) > MAX_COLUMNS + 2 for row in filled):  # beside an id and a label
         raise DataError(f"it has more than the limit of {MAX_COLUMNS:,} columns")
     if hashtags is None:
         first, second = (
@@ -55,12 +73,20 @@ def find_layout(
         )
         hashtags = bool(second) or len(first) > max(2, 0.9 * len(filled))
     comment = COMMENT_AMONG_HASHTAGS if hashtags else COMMENT
-    rows = [
-        row for row in filled if not re.match(comment, row.cells[0]) or re.match(FAILED_FORMULA, row.cells[0])
-    ]
+    rows = _without(filled, comment)
+    width = _usual_width(rows or _without(filled, COMMENT_AMONG_HASHTAGS))
+    full = [row for row in rows if len(row.cells) == width]
+    if not hints.legacy and separator not in (BLANKS, " ") and 0 not in _numeric_columns(full)[:1]:
+        # Among words, a row of the right width that starts with "#1 Pizza" is data.
+        comment = COMMENT_AMONG_HASHTAGS
+        rows = sorted(
+            {
+                row.end: row
+                for row in rows + [row for row in _without(filled, comment) if len(row.cells) == width]
+            }.values()
+        )
     if not rows:
         raise DataError("it has no rows")
-    width = _usual_width(rows)
     numeric = _numeric_columns([row for row in rows if len(row.cells) == width])
     above = next((i for i, row in enumerate(rows) if not _above_data(row, width, numeric)), len(rows) - 1)
     at = None if header is False else _named_header(rows, width, known)
@@ -85,8 +111,20 @@ def find_layout(
         if len(row.cells) > 1 and all(map(decimal_marks, row.cells)):  # no title, but a short or long row
             raise uneven_row(row.end, len(row.cells), width)
     unsure = header is None and at is None and not numeric
-    decimal = proven_decimal(cell for row in rows[titles:] for cell in row.cells)
-    return Layout(separator, skip, width, names, comment, titles, unsure, decimal)
+    decimal = proven_decimal(cell for row in rows[titles:] for cell in _sampled(row.cells))
+    remark = None
+    if hints.legacy or hints.of_edges or separator == BLANKS:
+        # Only after numbers: elsewhere it may be text.
+        remark = r"^([\d\s.,eE+-]*\d)\s+#" + (".*" if hints.legacy or separator == BLANKS else r"\s.*")
+    return Layout(separator, skip, width, names, comment, remark, hashtags, titles, unsure, decimal)
+
+
+def has_literal_quotes(text: str, width: int) -> bool:
+    """Whether tab-separated `text` has a quote that is part of its cell, as in rows that are whole without it."""
+    if '"' not in text or not pc.match_substring_regex(pa.scalar(text), LONE_QUOTE).as_py():
+        return False
+    quoted = (line for line in text.split("\n") if '"' in line and not re.match(COMMENT, line))
+    return all(line.count("\t") == width - 1 for line in quoted)
 
 
 def uneven_row(row: int, cells: int, width: int) -> DataError:
@@ -94,23 +132,45 @@ def uneven_row(row: int, cells: int, width: int) -> DataError:
     return DataError(f"row {row} has {cells} cell{'' if cells == 1 else 's'}, but most rows have {width}")
 
 
-def _split(lines: list[str], separator: str) -> list[Row]:
+def _split(lines: list[str], separator: str, legacy: bool) -> list[Row]:
     """The rows that are not empty."""
     if separator == BLANKS:
-        rows = [Row(end, re.sub(r"(?<=\S)\s+#\s.*", "", line).split()) for end, line in enumerate(lines, 1)]
-    else:
-        reader = csv.reader(
-            (line.replace('"', "") if line[0] == "#" else line for line in lines), delimiter=separator
-        )
-        try:
-            rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error:
-            return []
+        rows = [Row(end, re.split(r"\s#\s", line.lstrip())[0].split()) for end, line in enumerate(lines, 1)]
+        return [row for row in rows if row.cells]
+    tabs = Counter(line.count("\t") for line in lines if line.strip()).most_common(1) or [(0, 0)]
+    literal = separator == "\t" and not legacy and has_literal_quotes("".join(lines), tabs[0][0] + 1)
+    reader = csv.reader(
+        (
+            line.replace('"', "") if line[0] == "#" and (legacy or line.count('"') % 2) else line
+            for line in lines
+        ),
+        delimiter=separator,
+        quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
+    )
+    marks = '"' if literal else ""
+    limit = csv.field_size_limit(2 * MAX_ROW_BYTES)
+    try:
+        rows = [Row(reader.line_num, [cell.strip().strip(marks) for cell in cells]) for cells in reader]
+    except csv.Error:
+        return []
+    finally:
+        csv.field_size_limit(limit)
     return [row for row in rows if any(row.cells)]
 
 
+def _without(rows: list[Row], comment: str) -> list[Row]:
+    return [
+        row for row in rows if not re.match(comment, row.cells[0]) or re.match(FAILED_FORMULA, row.cells[0])
+    ]
+
+
+def _sampled(cells: Any) -> Any:
+    half = SAMPLE_COLUMNS // 2
+    return cells if len(cells) <= SAMPLE_COLUMNS else [*cells[:half], *cells[-half:]]
+
+
 def _usual_width(rows: list[Row]) -> int:
-    return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
+    return next(iter(Counter(len(row.cells) for row in reversed(rows)).most_common(1)), (0, 0))[0]
 
 
 def _fit(rows: list[Row], separator: str) -> float:
@@ -129,12 +189,11 @@ def _fit(rows: list[Row], separator: str) -> float:
 
 def _numeric_columns(rows: list[Row]) -> list[int]:
     lower = [row.cells for row in rows[min(len(rows) // 2, HEADER_ROWS) :][:50]]
-    columns = (
-        [cell for cell in cells if cell.lower() not in NO_NUMBER] for cells in zip(*lower, strict=True)
-    )
-    return [
-        i for i, cells in enumerate(columns) if sum(map(bool, map(decimal_marks, cells))) > 0.8 * len(cells)
-    ]
+    columns = {
+        i: [row[i] for row in lower if row[i].lower() not in NO_NUMBER]
+        for i in _sampled(range(len(lower[0]) if lower else 0))
+    }
+    return [i for i, cells in columns.items() if sum(map(bool, map(decimal_marks, cells))) > 0.8 * len(cells)]
 
 
 def _above_data(row: Row, width: int, numeric: list[int]) -> bool:
@@ -153,11 +212,11 @@ def _fullest(rows: list[Row], width: int) -> int | None:
 
 def _named_header(rows: list[Row], width: int, known: Collection[str]) -> int | None:
     """The row with the most known names. A word that recurs below it is a value, not a name."""
-    uses = Counter(cell for cells in {tuple(row.cells) for row in rows} for cell in cells)
+    uses = Counter(cell for cells in {tuple(row.cells) for row in rows} for cell in _sampled(cells))
     best = 0
     at = None
     for i, row in enumerate(rows[:HEADER_ROWS]):
-        hits = sum(uses[cell] == 1 and plain(cell) in known for cell in row.cells)
+        hits = sum(uses[cell] == 1 and plain(cell) in known for cell in _sampled(row.cells))
         is_first = all(len(above.cells) != width or not any(above.cells[1:]) for above in rows[:i])
         if len(row.cells) == width and hits > best and (hits > 1 or is_first):
             best = hits

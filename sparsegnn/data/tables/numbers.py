@@ -45,8 +45,6 @@ def try_cast(cells: Any, kind: pa.DataType) -> Any:
 
 def parse(cells: pa.ChunkedArray, decimal: str) -> tuple[np.ndarray, np.ndarray]:
     """The value of each cell, NaN where it has none, and a mask of the cells that hold text instead."""
-    if not pa.types.is_string(cells.type):
-        return pc.cast(cells, pa.float64(), safe=False).to_numpy(), np.zeros(len(cells), bool)
     if decimal == "." and (values := try_cast(pc.if_else(pc.equal(cells, ""), None, cells), pa.float64())):
         return values.to_numpy(), np.zeros(len(cells), bool)
     distinct = cells.unique()

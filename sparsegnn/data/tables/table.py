@@ -1,101 +1,114 @@
-"""One table, text or Parquet, as Arrow columns that remember their row numbers."""
+"""One table from any source, as Arrow columns that remember their row numbers."""
 
+import json
 import re
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet
 
 from sparsegnn.data.errors import DataError, Wording, option, phrase
-from sparsegnn.data.limits import MAX_DENSE_BYTES, check_dense_size, reading
-from sparsegnn.data.options import TableOptions
-from sparsegnn.data.tables.layout import COMMENT, Layout, find_layout
 from sparsegnn.data.tables.names import listed, plain
-from sparsegnn.data.tables.numbers import FAILED_FORMULA, parse
-from sparsegnn.data.tables.text import batches, first_lines, open_bytes, starts_like
+from sparsegnn.data.tables.numbers import parse
 
-SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # how .xlsx, .ods and .xls files start
+GROUP_CELLS = 2**15  # the columns of a short table are worked on together, up to this many cells
+_SERIALIZED = ("name", "names", "decimal", "likely_decimal", "semicolons", "vectors")
 
 
+@dataclass
 class Table:
-    """Text cells are trimmed, and "" where empty. Parquet's numbers keep their type."""
+    """Text cells are trimmed, and "" where empty. The numbers of Parquet and DataFrames keep their type."""
 
-    def __init__(
-        self, path: Path, options: TableOptions, known: Iterable[object], hashtags: bool | None
-    ) -> None:
-        self.path = path
-        self.decimal = options.decimal
-        self.notes: list[str] = []
-        self.layout = Layout("", 0, 0, None, COMMENT, 0, False, None)
-        self._rows: list[range | np.ndarray] = []  # the row numbers of each block
-        with reading(path):
-            with open_bytes(path) as file:
-                start = file.read(4)
-            if start in SPREADSHEETS:
-                raise DataError("it is not a text or Parquet table; save a spreadsheet as CSV")
-            if start == b"PAR1":
-                self.names, self.columns = _read_parquet(path)
-            else:
-                words = {
-                    plain(name) for name in known if isinstance(name, str) and not name.lstrip("-").isdigit()
-                }
-                self._read_text(start, options.header, words - {""}, hashtags)
-        if not len(self):
-            raise DataError(f"{path} has a header but no rows")
+    name: str  # for messages
+    names: list[str]
+    columns: list[pa.ChunkedArray]
+    notes: list[str] = field(default_factory=list)
+    has_header: bool = True
+    unsure: bool = False  # the first row is all text, like the others, and may yet be a header
+    hashtags: bool = False  # its ids may start with "#"
+    decimal: str | None = None  # as the user gave it
+    likely_decimal: str | None = None
+    semicolons: bool = False  # they separate its cells
+    index: int | None = None  # the column that was a DataFrame's index
+    added: int = 0  # the last columns, which the user does not count when giving a position
+    vectors: dict[str, int] = field(default_factory=dict)  # the length of each that became columns NAME[i]
+    lists: set[str] = field(default_factory=set)  # columns of other nested values, whose cells are left empty
+    rows: list[Any] = field(default_factory=list)  # the row numbers of each block of text
+    parts: list[tuple["Table", np.ndarray]] = field(default_factory=list)  # if joined: their rows, or -1
 
     def __len__(self) -> int:
         return len(self.columns[0]) if self.columns else 0
+
+    def add(self, name: str, cells: Any) -> int:
+        """Append a column that is not one of the user's, and return its position."""
+        self.names.append(name)
+        self.columns.append(cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells]))
+        self.added += 1
+        return len(self.names) - 1
 
     def use_first_row_as_header(self) -> None:
         """Turn the first row of data into the column names."""
         self.names = [column[0].as_py() for column in self.columns]
         self.columns = [column[1:] for column in self.columns]
-        self._rows[0] = self._rows[0][1:]
+        self.rows[0] = self.rows[0][1:]
+        self.has_header = True
+        self.unsure = False
 
     def row(self, index: int) -> int:
         """The row's number as a spreadsheet shows it."""
-        for rows in self._rows:
+        for rows in self.rows:
             if index < len(rows):
                 return int(rows[index])
             index -= len(rows)
-        return int(index) + 1  # in a Parquet file
+        return int(index) + 1  # where there is no text
 
     def error(self, column: int, index: Any, problem: str | Wording, cell: str | None = None) -> DataError:
         """An error that names the file, the row at `index`, the column and the cell, and then its `problem`."""
         cell = str(self.columns[column][int(index)].as_py()) if cell is None else cell
-        return DataError(
-            f"{self.path}, row {self.row(index)}, column {self.names[column]!r}: {cell[:60]!r} ", problem
-        )
+        name = self.names[column]
+        for part, rows in self.parts:
+            if name in part.names and rows[index] >= 0:
+                return part.error(part.names.index(name), rows[index], problem, cell)
+        return DataError(f"{self.name}, row {self.row(index)}, column {name!r}: {cell[:60]!r} ", problem)
 
     def find(self, column: str | int) -> int | None:
         """The position of a column, given by name or by position."""
         if isinstance(column, str):
             for form in (str, str.casefold) if re.fullmatch(r"-?\d+", column) else (str, str.casefold, plain):
-                matches = [i for i, name in enumerate(self.names) if form(name) == form(column.strip())]
+                wanted = form(column.strip())
+                matches = [i for i, name in enumerate(self.names) if form(name) == wanted]
                 if len(matches) > 1:
                     raise DataError(
-                        f"{self.path} has columns named {column!r} at positions {matches}; give one"
+                        f"{self.name} has columns named {column!r} at positions {matches}; give one"
                     )
                 if matches:
                     return matches[0]
-        position = int(column) if re.fullmatch(r"-?\d+", str(column)) else len(self.names)
-        return position % len(self.names) if -len(self.names) <= position < len(self.names) else None
+        width = len(self.names) - self.added
+        position = int(column) if re.fullmatch(r"-?\d+", str(column)) else width
+        return position % width if -width <= position < width else None
 
     def require(self, column: str | int, purpose: str | Wording) -> int:
         """As `find`, but a missing column is an error that says for what `purpose` it was wanted."""
         if (position := self.find(column)) is None:
+            if column in self.vectors:
+                raise DataError(f"column {column!r} of {self.name} holds lists, and cannot serve ", purpose)
             raise DataError(
-                f"{self.path} has no column {column!r} ", purpose, f"; it has {listed(self.names)}"
+                f"{self.name} has no column {column!r} ", purpose, f"; it has {listed(self.names)}"
             )
         return position
 
     def require_option(self, name: str, column: str | int) -> int:
         """The position of the `column` that the user gave for the option `name`."""
         return self.require(column, phrase("for ", option(name, ...)))
+
+    def elements(self, name: str | int) -> list[int]:
+        """The positions of the elements of the vector `name`. Empty if it is none."""
+        length = self.vectors.get(str(name), 0)
+        first = self.names.index(f"{name}[0]") if length else 0
+        return list(range(first, first + length))
 
     def reference(self, column: int) -> str:
         """What `find` takes to give `column` again."""
@@ -112,65 +125,61 @@ class Table:
         cells = self.columns[column]
         return cells if pa.types.is_string(cells.type) else pc.cast(cells, pa.string()).fill_null("")
 
-    def numbers(self, column: int) -> tuple[np.ndarray, np.ndarray]:
-        """As `numbers.parse`, with the decimal mark that the column, or else the table, calls for."""
-        cells = self.columns[column]
-        likely = self.layout.decimal
-        values, is_text = parse(cells, self.decimal or ".")
-        if self.decimal or not pa.types.is_string(cells.type):
+    def groups(self, columns: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        """`columns` in runs that are worth one call into Arrow: its cost per call would dominate a wide table."""
+        size = max(1, GROUP_CELLS // len(self))
+        return (columns[start : start + size] for start in range(0, len(columns), size))
+
+    def stacked(self, columns: Sequence[int]) -> pa.ChunkedArray:
+        """The text of `columns`, one after another."""
+        chunks = [chunk for column in columns for chunk in self.text(column).chunks]
+        return pa.chunked_array([pa.concat_arrays(chunks)] if len(columns) > 1 else chunks, pa.string())
+
+    def numbers(self, columns: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """As `numbers.parse` but [K, N], with the decimal mark that each column, or else the table, calls for."""
+        values = np.empty((len(columns), len(self)))
+        is_text = np.zeros(values.shape, bool)
+        written = []
+        for place, column in enumerate(columns):
+            if pa.types.is_string(self.columns[column].type):
+                written.append(place)
+            else:
+                values[place] = self.columns[column].to_numpy()
+        if written:
+            values[written], is_text[written] = self._parsed([columns[place] for place in written])
+        return values, is_text
+
+    def serialized(self) -> Any:
+        """The columns, and what decides how their numbers are read, as compressed bytes."""
+        facts = json.dumps({name: getattr(self, name) for name in _SERIALIZED})
+        table = pa.Table.from_arrays(self.columns, [""] * len(self.columns), metadata={"facts": facts})
+        sink = pa.BufferOutputStream()
+        how = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        with pa.ipc.new_stream(sink, table.schema, options=how) as writer:
+            writer.write_table(table)
+        return sink.getvalue()
+
+    @classmethod
+    def deserialized(cls, content: bytes) -> "Table":
+        """The table that gave `content` as `serialized`."""
+        table = pa.ipc.open_stream(content, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
+        return cls(columns=table.columns, **json.loads(table.schema.metadata[b"facts"]))
+
+    def _parsed(self, columns: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        cells = self.stacked(columns)
+        values, is_text = (part.reshape(len(columns), -1) for part in parse(cells, self.decimal or "."))
+        if self.decimal:
             return values, is_text
-        doubtful = "[.,]" if likely == "," or self.layout.separator == ";" else ","
-        if not pc.any(pc.match_substring_regex(cells, doubtful)).as_py():
+        marks = "[.,]" if self.likely_decimal == "," or self.semicolons else ","
+        doubtful = pc.match_substring_regex(cells, marks).to_numpy().reshape(values.shape).any(1)
+        if not doubtful.any():
             return values, is_text
-        other, other_is_text = parse(cells, ",")
-        if other_is_text.sum() != is_text.sum():
-            likely = "," if other_is_text.sum() < is_text.sum() else "."
-        differs = (values != other) & ~np.isnan(values)
-        if likely is None and differs.any() and is_text.mean() < 0.5:
+        other, other_is_text = (part.reshape(values.shape) for part in parse(cells, ","))
+        gained = is_text.sum(1) - other_is_text.sum(1)
+        undecided = doubtful & (gained == 0) & (is_text.mean(1) < 0.5) & (self.likely_decimal is None)
+        if (differs := (values != other) & ~np.isnan(values) & undecided[:, None]).any():
+            place, row = np.argwhere(differs)[0]
             either = phrase(option("decimal", "."), " or ", option("decimal", ","))
-            raise self.error(column, differs.argmax(), phrase("can be read in two ways; give ", either))
-        return (other, other_is_text) if likely == "," else (values, is_text)
-
-    def _read_text(self, start: bytes, header: bool | None, known: set[str], hashtags: bool | None) -> None:
-        self.layout = layout = find_layout(first_lines(self.path, start), header, known, hashtags)
-        self.names = layout.names or [str(position) for position in range(layout.width)]
-        chunks = []
-        comments = 0
-        size = 0
-        for cells, rows in batches(self.path, start, layout):
-            size += sum(cell.nbytes for cell in cells)
-            if size > MAX_DENSE_BYTES:
-                raise DataError(f"it holds more than the limit of {MAX_DENSE_BYTES >> 30} GiB of text")
-            is_comment = starts_like(cells[0], layout.comment) & ~starts_like(cells[0], FAILED_FORMULA)
-            keep = ~is_comment & np.any([pc.binary_length(cell).to_numpy() for cell in cells], axis=0)
-            if not keep.all():
-                cells = [cell.filter(keep) for cell in cells]
-                rows = rows[keep]
-                comments += is_comment.sum()
-            if len(rows):
-                chunks.append(cells)
-                self._rows.append(range(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else rows)
-        self.columns = [pa.chunked_array(column) for column in zip(*chunks, strict=True)]
-        if layout.titles:
-            self.notes.append(f"{self.path.name}: rows above the table, skipped: {layout.titles:,}")
-        if comments:
-            self.notes.append(f"{self.path.name}: comment lines among the rows, skipped: {comments:,}")
-
-
-def _read_parquet(path: Path) -> tuple[list[str], list[pa.ChunkedArray]]:
-    """A column of equally long lists of numbers, such as an embedding, becomes one column per number."""
-    file = pyarrow.parquet.ParquetFile(path)
-    check_dense_size("its table", (file.metadata.num_rows, file.metadata.num_columns), 8)
-    table = file.read()
-    columns = []
-    for name, cells in zip(table.column_names, table.columns, strict=True):
-        kind = getattr(cells.type, "value_type", cells.type)
-        is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-        if not pa.types.is_nested(cells.type):
-            text = None if is_number else pc.utf8_trim_whitespace(pc.cast(cells, pa.string())).fill_null("")
-            columns.append((name.strip(), cells.cast(kind) if is_number else text))
-        elif is_number and len(lengths := pc.list_value_length(cells).drop_null().unique()) == 1:
-            columns += [(f"{name}[{i}]", pc.list_element(cells, i)) for i in range(lengths[0].as_py())]
-        else:
-            columns.append((name, pa.chunked_array([pa.repeat("", len(cells))])))
-    return [name for name, _ in columns], [cells for _, cells in columns]
+            raise self.error(columns[place], row, phrase("can be read in two ways; give ", either))
+        comma = (doubtful & np.where(gained == 0, self.likely_decimal == ",", gained > 0))[:, None]
+        return np.where(comma, other, values), np.where(comma, other_is_text, is_text)

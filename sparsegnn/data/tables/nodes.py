@@ -1,0 +1,192 @@
+"""Which column of a node table holds the ids."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparsegnn.data.errors import DataError, option
+from sparsegnn.data.tables import ids, names
+from sparsegnn.data.tables.edges import Edges, refuse_totals
+from sparsegnn.data.tables.files import Request
+from sparsegnn.data.tables.table import Table
+
+ROW_NUMBER = "row number"
+SEARCHED_COLUMNS = 200
+
+
+def named_id(table: Table, request: Request) -> int | None:
+    """The id column as far as names show: the one given, a named index, or the one named like an id."""
+    if request.column("id") is not None and (column := table.find(request.column("id"))) is not None:
+        return column
+    if table.index is not None and not names.INDEX.fullmatch(table.names[table.index]):
+        return table.index
+    ignored = {table.find(column) for column in request.options.ignore}
+    if (column := table.conventional(names.ID)) is not None and column not in ignored:
+        return column
+    is_text = table.index is not None and pa.types.is_string(table.columns[table.index].type)
+    return table.index if is_text else None
+
+
+def likely_ids(tables: list[Table], request: Request) -> pa.Array | None:
+    """The cells that are probably node ids, before the edges can show it. None without a node table."""
+    chunks = []
+    for table in tables:
+        named = named_id(table, request)
+        first = range(min(len(table.names), SEARCHED_COLUMNS))
+        guesses = (
+            {0, *(column for column in first if _holds_ids(table, column))} if named is None else {named}
+        )
+        chunks += [chunk for column in sorted(guesses) for chunk in table.text(column).chunks]
+    return pa.concat_arrays(chunks) if chunks else None
+
+
+def find_ids(table: Table, edges: Edges, request: Request, is_first: bool) -> int:
+    """The id column, which is added if it is the row number. Stops unless its ids fit those of the `edges`."""
+    if table.unsure and len(table) > 1:
+        first = pa.array([cells[0].as_py() for cells in table.columns])
+        seen = (pc.index(cells[1:], cells[0]).as_py() >= 0 for cells in table.columns if cells[0].as_py())
+        if not any(seen) and not pc.any(pc.is_in(edges.ids, first)).as_py():
+            table.use_first_row_as_header()
+    column = named_id(table, request)
+    if (
+        request.options.id is not None
+        and column is None
+        and is_first
+        and len(request.options.node_tables) == 1
+    ):
+        table.require_option("id", request.options.id)
+    is_given = (
+        column is not None and request.column("id") is not None and table.find(request.column("id")) == column
+    )
+    if request.bipartite and not is_given:
+        kinds = [names.plain(str(edges.columns.get(role))) for role in ("source", "target")]
+        column = table.conventional(kinds) if column is None and table.has_header else column
+    start = request.remembered("first_row") if is_first and column is None else None
+    if start is None and not is_given:
+        column, start = _best_match(table, column, edges, request)
+    if column is None:
+        return table.add(ROW_NUMBER, pa.array(np.arange(len(table)) + start))
+
+    own = table.text(column).combine_chunks()
+    refuse_totals(table, (column,))
+    if fault := ids.damaged(own, table.names):
+        raise table.error(column, own.index(fault[0]).as_py(), fault[1])
+    if not _fits(_hits(table, column, edges), table, edges):
+        raise _mismatch(table, column, _better(table, column, edges), edges)
+    return column
+
+
+def _holds_ids(table: Table, column: int) -> bool:
+    """Whether nearly every row has a value of its own, and that is no fraction."""
+    cells = table.columns[column]
+    is_fraction = re.fullmatch(r"-?\d*\.\d*[1-9]\d*", str(cells[0].as_py()))
+    return not is_fraction and len(cells.unique()) >= 0.9 * len(table)
+
+
+def _hits(table: Table, column: int, edges: Edges) -> int:
+    """How many of the edges' ids the column holds, or nearly does."""
+    own = pc.cast(table.columns[column].unique(), pa.string()).drop_null()
+    hits = int((ids.positions(edges.keys, ids.keys(own)) >= 0).sum())
+    if hits == len(edges.keys):
+        return hits
+    return max(
+        hits, int((ids.positions(ids.near_keys(edges.keys, True), ids.near_keys(own, True)) >= 0).sum())
+    )
+
+
+def _fits(hits: int, table: Table, edges: Edges) -> bool:
+    """Whether most ends are in the table, or most of its rows are ends, as when it lists the labelled few."""
+    return 2 * hits >= min(len(edges.keys), len(table))
+
+
+def _better(table: Table, column: int, edges: Edges) -> int | None:
+    """A column that holds more of the edges' ids. Unless `column` lacks most, it must be named as ids are."""
+    hits = _hits(table, column, edges)
+    if hits == len(edges.keys):
+        return None
+    is_poor = 2 * hits < len(edges.keys) and hits < len(table)
+    others = [
+        other
+        for other, name in enumerate(table.names)
+        if (names.names_an_id(name) or other == table.index or (is_poor and other < SEARCHED_COLUMNS))
+        and other != column
+        and _holds_ids(table, other)
+    ]
+    most, best = max(((_hits(table, other, edges), -other) for other in others), default=(0, 0))
+    is_better = (
+        most > hits and _fits(most, table, edges) and (is_poor or most in (len(edges.keys), len(table)))
+    )
+    return -best if is_better else None
+
+
+def _best_match(table: Table, named: int | None, edges: Edges, request: Request) -> tuple[int | None, int]:
+    """The `named` column, or else the first; or None, and the first row's number, if rows are numbered."""
+    label = (
+        None
+        if request.options.has_labels or request.column("label") is None
+        else table.find(request.column("label"))
+    )
+    column = named
+    if column is None:
+        skipped = {label, *map(table.find, request.options.ignore)}
+        column = next((other for other in range(len(table.names)) if other not in skipped), 0)
+        # pandas' index may only count the rows.
+        is_index = not table.names[column] or names.INDEX.fullmatch(table.names[column])
+        if is_index and column + 1 < len(table.names) and _holds_ids(table, column + 1):
+            column = max((column + 1, column), key=lambda other: _hits(table, other, edges))
+    better = _better(table, column, edges)
+    if better is not None:
+        if named is None and (better == table.index or names.names_an_id(table.names[better])):
+            return better, 0
+        if (
+            named is not None
+            or _first_row(table, edges) is None
+            or _hits(table, better, edges) == len(edges.keys)
+        ):
+            raise _mismatch(table, column, better, edges)
+    start = _first_row(table, edges)
+    if start is None or (_hits(table, column, edges) == len(edges.keys) and column != label):
+        return column, 0
+    if named is not None or (names.names_an_id(table.names[column]) and _hits(table, column, edges)):
+        name = table.reference(column)
+        raise DataError(
+            f"the edges name the nodes {start} to {start + len(table) - 1:,}, which fits the rows of {table.name} "
+            f"better than its column {name!r}; give ",
+            option("ignore", name),
+            " to number the rows, or ",
+            option("id", name),
+        )
+    return None, start
+
+
+def _first_row(table: Table, edges: Edges) -> int | None:
+    """0 or 1, if the edges' ids span exactly as many numbers from there as the table has rows."""
+    numbers = ids.as_integers(edges.keys)
+    if numbers is None:
+        return None
+    low, high = (int(extreme.as_py()) for extreme in pc.min_max(numbers).values())
+    return low if low in (0, 1) and high - low + 1 == len(table) else None
+
+
+def _mismatch(table: Table, column: int, better: int | None, edges: Edges) -> DataError:
+    own = ids.keys(table.text(column).combine_chunks())
+    lacking = edges.ids.filter(ids.positions(edges.keys, own) < 0)
+    problem = (
+        f"{len(lacking):,} of the {len(edges.keys):,} nodes in the edges, such as {lacking[0].as_py()!r:.60}, "
+        f"are not in column {table.names[column]!r} of {table.name}"
+    )
+    if better is not None:
+        advice = f"; column {table.names[better]!r} would match: give "
+        return DataError(problem, advice, option("id", table.reference(better)))
+    if edges.columns.get("source") is None:
+        return DataError(problem, ", nor in any other")
+    ends = " and ".join(repr(edges.columns[role]) for role in ("source", "target"))
+    return DataError(
+        f"{problem}, nor in any other; check that the edges' ends are the columns {ends} (",
+        option("source", ...),
+        ", ",
+        option("target", ...),
+        ")",
+    )
