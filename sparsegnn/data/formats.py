@@ -69,7 +69,9 @@ NETWORKS = ("GraphML", "GML", "GEXF")
 def format_of(path: Path) -> str:
     """The name of the file's format, whether or not it can be read. "text" if nothing marks it."""
     if path.is_dir():
-        return "Parquet" if any(path.rglob("*.parquet")) else "folder"
+        if (path / "_delta_log").exists():  # its files include rows that were deleted
+            return "Delta Lake"
+        return "Parquet" if parquet_files(path) else "folder"
     inner = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
     if by_suffix := _SUFFIXES.get(inner.suffix.lower()):
         return by_suffix
@@ -77,6 +79,18 @@ def format_of(path: Path) -> str:
         start = file.read(2048).removeprefix(b"\xef\xbb\xbf")
     found = next((name for name, signature in _SIGNATURES.items() if re.match(signature, start)), "text")
     return "Excel" if found == "zip" and path.suffix.lower() in (".xlsx", ".xlsm") else found
+
+
+def parquet_files(path: Path) -> list[Path]:
+    """The parts in a folder, in the order of their numbers; or else `path` itself."""
+    if not path.is_dir():
+        return [path]
+    parts = [
+        part
+        for part in path.rglob("*.parquet")
+        if not re.search(r"(^|/)[._]", part.relative_to(path).as_posix())
+    ]
+    return sorted(parts, key=lambda part: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(part)))
 
 
 def open_bytes(path: Path) -> Any:

@@ -135,6 +135,7 @@ def _in_saved_encoding(
     elif {"nodes", "x"} <= same and "table" in arrays and "plan" in saved:
         table = Table.deserialized(arrays["table"].tobytes())
         rows = len(table)
+        dataset.notes = [note for note in dataset.notes if note not in table.notes]
         x, new_categories = encode_features(table, saved, data.num_nodes, dataset.notes, dataset.warnings)
         data.x = _with_indices(torch.from_numpy(x).to(device), data.x, loaded, saved)
     elif (saved.get("plan") or []) != (loaded.get("plan") or []):

@@ -16,7 +16,7 @@ from sparsegnn.data.arrays import from_matrix, read_npy_folder, read_npz
 from sparsegnn.data.dataset import MASKS, Dataset, check_encoding
 from sparsegnn.data.errors import DataError
 from sparsegnn.data.feature_files import attach_features
-from sparsegnn.data.formats import NETWORKS, format_of
+from sparsegnn.data.formats import NETWORKS, format_of, parquet_files
 from sparsegnn.data.graph import RawGraph, to_dataset
 from sparsegnn.data.limits import reading
 from sparsegnn.data.matrix_market import read_matrix_market
@@ -159,8 +159,7 @@ def _files(kind: str, path: Path | None, options: TableOptions) -> list[Path]:
     if path is not None and kind in ("arrays", "planetoid"):
         files = sorted(path.glob("*.npy") if kind == "arrays" else path.parent.glob("ind.*"))
     files += [Path(part).expanduser() for part in (*options.node_tables, options.features) if is_path(part)]
-    parts = (sorted(file.rglob("*.parquet")) if file.is_dir() else [file] for file in files)
-    return [file.absolute() for part in parts for file in part]
+    return [part.absolute() for file in files for part in parquet_files(file)]
 
 
 def _locate(source: Any, request: Request) -> tuple[str, Path, str]:
@@ -178,7 +177,7 @@ def _locate(source: Any, request: Request) -> tuple[str, Path, str]:
             raise DataError(f"{path} holds several Planetoid graphs; name one, such as {graphs[0]}")
         if not graphs and any(path.glob("*.npy")):
             return "arrays", path, path.resolve().name
-        if not graphs and format_of(path) != "Parquet":
+        if not graphs and format_of(path) == "folder":
             raise DataError(
                 f"{path} holds no Planetoid, .npy or Parquet files; for tables, name the edge table itself"
             )

@@ -49,20 +49,22 @@ def describe_nodes(raw: RawGraph, table: Table, id_column: int, request: Request
             raw.notes.append(f"left out, in favour of the feature matrix: {replaced}")
         return
 
-    # Ids and ignored columns can be no features in any encoding, but the first tells the number of rows.
+    # Kept for `load`, whose Data may later be read in another encoding.
     kept = [column for column in range(len(table.names)) if column not in ignored or column == id_column]
     raw.table = replace(table, names=[table.names[i] for i in kept], columns=[table.columns[i] for i in kept])
     raw.table.vectors = dict(table.vectors)
+    raw.table.notes = notes = []  # those that hold only for this encoding
     if saved is None:
         y = np.full(len(table), -1) if raw.y is None else raw.y
         leaks = Leaks(y, _training_nodes(raw, y, request.seed), len(free))
-        raw.encoding["plan"] = plan = Planner(table, types, leaks, label).plan(free, raw.notes, raw.warnings)
+        raw.encoding["plan"] = plan = Planner(table, types, leaks, label).plan(free, notes, raw.warnings)
         planned = {step["name"].rpartition("[")[0] for step in plan}
         raw.encoding["vectors"] = {name: length for name, length in table.vectors.items() if name in planned}
     else:
         raw.encoding |= {"plan": saved.get("plan", []), "vectors": saved.get("vectors", {})}
     warnings = [] if saved is None else raw.warnings
-    raw.x, raw.drifted = encode_features(table, raw.encoding, raw.nodes, raw.notes, warnings)
+    raw.x, raw.drifted = encode_features(table, raw.encoding, raw.nodes, notes, warnings)
+    raw.notes += notes
 
 
 def _given(table: Table, name: str | int, purpose: Wording, request: Request) -> list[int]:

@@ -66,12 +66,10 @@ def encode_features(
             rare.append(names[place])
             if _mostly_new(unmatched, unmatched + len(rows), plan[place], len(places)):
                 new.append(names[place])
-    for names_found, note in (
-        (gaps, "empty numbers filled with the mean"),
-        (rare, "rare or new categories encoded as empty"),
-    ):
-        if names_found and (line := f"{note}: {listed(names_found)}") not in notes:
-            notes.append(line)
+    if gaps:
+        notes.append(f"empty numbers filled with the mean: {listed(gaps)}")
+    if rare:
+        notes.append(f"rare or new categories encoded as empty: {listed(rare)}")
     if new:
         warnings.append(f"most categories were not seen in training, and count as empty: {listed(new)}")
     return x, set(new)

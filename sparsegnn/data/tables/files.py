@@ -63,6 +63,8 @@ class Request:
 def edge_table(source: Any, request: Request) -> Table:
     """The table of a path or a DataFrame."""
     known = [*map(request.column, ("source", "target", "weight")), *names.SOURCE, *names.TARGET]
+    if not request.legacy:
+        known += [name for name in names.FIRST + names.SECOND if len(name) > 5]  # shorter ones may be ids
     return _open(source, "edges", request, known, None)
 
 

@@ -90,7 +90,7 @@ def _blanks(written: list[str], table: Table, column: int, request: Request) -> 
             blanks.add(negative[0])
     if doubtful:
         cell = cells[doubtful[0]]
-        meant = [cells[blank] for blank in sorted(cells.keys() & blanks - {""})]
+        meant = [cells[blank] for blank in sorted(cells.keys() & blanks - {"", doubtful[0]})]
         either = phrase(_unlabelled([cell, *meant]), " if it means no label, or ", _unlabelled(meant))
         row = pc.index(table.text(column), cell).as_py()
         raise table.error(column, row, phrase("may or may not be a class; give ", either, " if it is one"))

@@ -6,7 +6,6 @@ from functools import lru_cache
 
 SOURCE = ("source", "src", "from", "sourceid", "srcid", "fromid", "fromnodeid", "fromnode", "startid", "head")
 TARGET = ("target", "dst", "to", "targetid", "dstid", "toid", "tonodeid", "tonode", "endid", "tail", "dest")
-# Too common as values to show that a row is a header.
 FIRST = ("sourcenodeid", "sourcenode", "sender", "origin", "subject", "node1", "id1", "u")
 SECOND = ("targetnodeid", "targetnode", "receiver", "recipient", "destination", "object", "node2", "id2", "v")
 MEASURES = ("weight", "w", "value", "amount", "count", "score", "rating", "time", "timestamp", "date", "year")

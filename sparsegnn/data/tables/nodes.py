@@ -22,8 +22,7 @@ def named_id(table: Table, request: Request) -> int | None:
         return column
     if table.index is not None and not names.INDEX.fullmatch(table.names[table.index]):
         return table.index
-    ignored = {table.find(column) for column in request.options.ignore}
-    if (column := table.conventional(names.ID)) is not None and column not in ignored:
+    if (column := table.conventional(names.ID)) is not None:
         return column
     is_text = table.index is not None and pa.types.is_string(table.columns[table.index].type)
     return table.index if is_text else None
@@ -34,11 +33,11 @@ def likely_ids(tables: list[Table], request: Request) -> pa.Array | None:
     chunks = []
     for table in tables:
         named = named_id(table, request)
-        first = range(min(len(table.names), SEARCHED_COLUMNS))
-        guesses = (
-            {0, *(column for column in first if _holds_ids(table, column))} if named is None else {named}
-        )
-        chunks += [chunk for column in sorted(guesses) for chunk in table.text(column).chunks]
+        searched = range(min(len(table.names), SEARCHED_COLUMNS))
+        guesses = [column for column in searched if _holds_ids(table, column)] if named is None else [named]
+        chunks += [chunk for column in guesses or [0] for chunk in table.text(column).chunks]
+        if not guesses:
+            chunks.append(pa.array(np.arange(len(table) + 1)).cast(pa.string()))
     return pa.concat_arrays(chunks) if chunks else None
 
 
@@ -130,8 +129,7 @@ def _best_match(table: Table, named: int | None, edges: Edges, request: Request)
     )
     column = named
     if column is None:
-        skipped = {label, *map(table.find, request.options.ignore)}
-        column = next((other for other in range(len(table.names)) if other not in skipped), 0)
+        column = int(label == 0 and len(table.names) > 1)
         # pandas' index may only count the rows.
         is_index = not table.names[column] or names.INDEX.fullmatch(table.names[column])
         if is_index and column + 1 < len(table.names) and _holds_ids(table, column + 1):
@@ -149,7 +147,8 @@ def _best_match(table: Table, named: int | None, edges: Edges, request: Request)
     start = _first_row(table, edges)
     if start is None or (_hits(table, column, edges) == len(edges.keys) and column != label):
         return column, 0
-    if named is not None or (names.names_an_id(table.names[column]) and _hits(table, column, edges)):
+    is_id = named is not None or (names.names_an_id(table.names[column]) and _hits(table, column, edges))
+    if is_id and column not in map(table.find, request.options.ignore):
         name = table.reference(column)
         raise DataError(
             f"the edges name the nodes {start} to {start + len(table) - 1:,}, which fits the rows of {table.name} "

@@ -15,7 +15,7 @@ from sparsegnn.data.tables.names import listed, plain
 from sparsegnn.data.tables.numbers import parse
 
 GROUP_CELLS = 2**15  # the columns of a short table are worked on together, up to this many cells
-_SERIALIZED = ("name", "names", "decimal", "likely_decimal", "semicolons", "vectors")
+_SERIALIZED = ("name", "names", "notes", "decimal", "likely_decimal", "semicolons", "vectors")
 
 
 @dataclass

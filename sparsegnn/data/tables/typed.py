@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sparsegnn.data.errors import DataError
+from sparsegnn.data.formats import parquet_files
 from sparsegnn.data.limits import MAX_COLUMNS, check_dense_size, check_expansion
 from sparsegnn.data.tables.table import Table
 
@@ -50,14 +51,14 @@ def from_frame(frame: pd.DataFrame, name: str) -> Table:
 
 def read_parquet(path: Path, legacy: bool) -> Table:
     """A file, or a folder of parts. Its size once decoded is checked before it is decoded."""
-    files = [Path(file) for file in pq.ParquetDataset(path.absolute()).files] if path.is_dir() else [path]
+    files = parquet_files(path)
     packed = sum(file.stat().st_size for file in files)
     size = 0
     parts = []
     for file in files:
         part, size = _read_part(file, size, packed)
         # A partitioned folder keeps some columns in its paths, as in year=2024/part-0.parquet.
-        for folder in file.relative_to(path.absolute()).parts[:-1] if path.is_dir() else ():
+        for folder in file.relative_to(path).parts[:-1]:
             if "=" in folder:
                 column, value = _partition(folder)
                 part = part.append_column(column, pa.repeat(value, len(part)))
