@@ -106,7 +106,7 @@ def check_encoding(encoding: dict[str, Any]) -> None:
     require(encoding, version=int)
     if encoding["version"] not in (1, ENCODING_VERSION):
         raise DataError(f"feature encoding version {encoding['version']} needs a newer sparsegnn")
-    optional = {"columns": {}, "plan": [], "unlabelled": [], "vectors": {}}
+    optional: dict[str, Any] = {"columns": {}, "plan": [], "unlabelled": [], "vectors": {}}
     require(
         optional | encoding,
         features=int,

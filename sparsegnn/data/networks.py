@@ -13,12 +13,12 @@ from sparsegnn.data.formats import read_whole
 from sparsegnn.data.graph import RawGraph
 from sparsegnn.data.tables.edges import Edges, read_weights
 from sparsegnn.data.tables.files import Request, node_tables
+from sparsegnn.data.tables.frames import table_of
 from sparsegnn.data.tables.ids import as_integers, keys
 from sparsegnn.data.tables.join import join
 from sparsegnn.data.tables.names import listed
 from sparsegnn.data.tables.nodes import named_id
 from sparsegnn.data.tables.table import Table
-from sparsegnn.data.tables.typed import table_of
 
 
 def read_network(path: Path, file_format: str, encoding: str | None) -> Any:

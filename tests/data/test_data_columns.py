@@ -305,7 +305,7 @@ def test_a_vector_in_a_cell_gives_a_feature_for_each_number(tables, form):
 def test_vectors_with_gaps_and_slips(tables):
     gap = tables(*chain(v=["[0.1, 0.3]", "", "[0.3, 0.1]"]))
     torch.testing.assert_close(gap.data.x, torch.tensor([[-1.0, 0, 1, 0], [0, 1, 0, 1], [1, 0, -1, 0]]))
-    with pytest.raises(DataError, match="row 4, .* is not a list of 2 numbers like the others"):
+    with pytest.raises(DataError, match=r"row 4, .* is not a list of 2 numbers like the others"):
         tables(*chain(v=["[1, 2]", "[3, 4]", "[5]"]))
     ragged = tables(*chain(v=["[1]", "[1, 2]", "[1, 2, 3]", "[1, 2, 3, 4]"], phone=["555 010 1234"] * 4))
     assert ragged.data.x is None and said(ragged, "not numbers of one length: v")

@@ -194,5 +194,5 @@ def test_node_tables_are_joined_by_id(tables):
 def test_a_row_that_is_repeated_exactly_is_merged(tables):
     dataset = tables(PATH, LABELS + "b,y\nb,y\n")
     assert labels(dataset) == dict(zip("abcd", "xyxy", strict=True)) and said(dataset, "merged: 2")
-    with pytest.raises(DataError, match="row 6, .* also the id in row 3, which has another 'label'"):
+    with pytest.raises(DataError, match=r"row 6, .* also the id in row 3, which has another 'label'"):
         tables(PATH, LABELS + "b,x\n")

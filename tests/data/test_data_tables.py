@@ -369,7 +369,7 @@ def test_feature_files(tables, tmp_path):
         ({"edges": "1," * (10**5 + 2)}, "100,000 columns"),
         ({"edges": ""}, "no rows"),
         ({"edges": "source,target\n"}, "no rows"),
-        ({"edges": "from,to\nМосква,Казань\n".encode("cp1251")}, "not utf-8 text .* encoding="),
+        ({"edges": "from,to\n東京都,大阪府\n".encode("shift_jis")}, "not utf-8 text .* encoding="),
         ({"edges": b"PK\x03\x04" + bytes(40)}, "in zip format"),
         ({"edges": "1" * (9 << 20)}, "limit of 4 MiB"),
         (

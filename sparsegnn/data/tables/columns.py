@@ -53,7 +53,8 @@ def describe_nodes(raw: RawGraph, table: Table, id_column: int, request: Request
     kept = [column for column in range(len(table.names)) if column not in ignored or column == id_column]
     raw.table = replace(table, names=[table.names[i] for i in kept], columns=[table.columns[i] for i in kept])
     raw.table.vectors = dict(table.vectors)
-    raw.table.notes = notes = []  # those that hold only for this encoding
+    notes: list[str] = []  # those that hold only for this encoding
+    raw.table.notes = notes
     if saved is None:
         y = np.full(len(table), -1) if raw.y is None else raw.y
         leaks = Leaks(y, _training_nodes(raw, y, request.seed), len(free))
@@ -85,13 +86,14 @@ def _label_column(table: Table, id_column: int, request: Request) -> int | None:
             f"column {table.names[id_column]!r} of {table.name} cannot be both id and label; give ",
             option("id", ...),
         )
-    if column is not None or (column := table.conventional(names.LABEL)) in (None, id_column):
-        return None if column == id_column else column
-    assert column is not None
+    if column is not None:
+        return column
+    if (guess := table.conventional(names.LABEL)) is None:
+        return None
     # Graph editors call a node's display name its label.
-    distinct = len(table.columns[column].unique())
-    is_name = distinct > max(names.FEW, len(table) / 2) or table.text(column).equals(table.text(id_column))
-    return None if is_name else column
+    distinct = len(table.columns[guess].unique())
+    is_name = distinct > max(names.FEW, len(table) / 2) or table.text(guess).equals(table.text(id_column))
+    return None if is_name else guess
 
 
 def _training_nodes(raw: RawGraph, y: np.ndarray, seed: int) -> np.ndarray:

@@ -21,7 +21,7 @@ def sheet_as_csv(path: Path, role: str, notes: list[str]) -> bytes:
         with pd.ExcelFile(path, engine="openpyxl") as book:
             sheets = [str(name) for name in book.sheet_names]
             sheet = next((name for name in sheets if plain(name) in SHEETS[role]), sheets[0])
-            frame = book.parse(sheet, header=None, dtype=object, na_filter=False)
+            frame = pd.read_excel(book, sheet, header=None, dtype=object, na_filter=False)
     except SyntaxError as error:
         raise DataError(f"it is not a valid workbook: {error}") from error
     if len(sheets) > 1:

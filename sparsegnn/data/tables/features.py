@@ -62,7 +62,7 @@ def encode_features(
         found = np.array([number.get(word, -1 if word else -2) for word in words])[codes]
         rows = np.flatnonzero(found >= 0)
         x[rows, starts[place] + found[rows]] = 1
-        if unmatched := np.count_nonzero(found == -1):
+        if unmatched := int(np.count_nonzero(found == -1)):
             rare.append(names[place])
             if _mostly_new(unmatched, unmatched + len(rows), plan[place], len(places)):
                 new.append(names[place])
@@ -84,9 +84,11 @@ def categories(table: Table, columns: Sequence[int]) -> Iterator[tuple[np.ndarra
             pa.chunked_array([pc.replace_substring_regex(folded, r"^(\d+)\.0$", r"\1")])
         )
         words = distinct.to_numpy(zero_copy_only=False)
-        for shared in merged[codes].reshape(len(group), -1):
-            own, used = pd.factorize(shared)
-            yield own, words[used]
+        # With a range of numbers for each column, one pass orders the words of them all.
+        shared = merged[codes].reshape(len(group), -1) + len(words) * np.arange(len(group))[:, None]
+        codes, used = pd.factorize(shared.reshape(-1))
+        for own in codes.reshape(shared.shape):
+            yield own - own[0], words[used[own[0] : own.max() + 1] % len(words)]
 
 
 def checked(table: Table, columns: Sequence[int], values: np.ndarray, is_text: np.ndarray) -> np.ndarray:

@@ -14,10 +14,11 @@ from sparsegnn.data.limits import reading
 from sparsegnn.data.options import TableOptions, is_path
 from sparsegnn.data.tables import names
 from sparsegnn.data.tables.excel import sheet_as_csv
+from sparsegnn.data.tables.frames import from_frame
 from sparsegnn.data.tables.layout import Hints
+from sparsegnn.data.tables.parquet import read_parquet
 from sparsegnn.data.tables.table import Table
 from sparsegnn.data.tables.text import read_text
-from sparsegnn.data.tables.typed import from_frame, read_parquet
 
 
 @dataclass(frozen=True)

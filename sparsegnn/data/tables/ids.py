@@ -50,20 +50,6 @@ def near_keys(ids: pa.Array, hashtags: bool) -> pa.Array:
     return pc.replace_substring_regex(folded, r"(^|:)['+]?0*(\d+)(\.0+)?$", r"\1\2")
 
 
-def near_pair(new: pa.Array, known: pa.Array, hashtags: bool) -> tuple[str, str] | None:
-    """One of the distinct ids `new`, and another that is near it, from among them or from the `known` ones."""
-    if not len(new):
-        return None
-    both = pa.concat_arrays([known, new])
-    near = near_keys(both, hashtags)
-    if near is both:
-        return None
-    first = positions(near[len(known) :], near)
-    if (repeated := first != np.arange(len(known), len(both))).any():
-        return new[repeated.argmax()].as_py(), both[first[repeated.argmax()]].as_py()
-    return None
-
-
 def as_integers(ids: pa.Array) -> pa.Array | None:
     """`ids` as int64, if that loses nothing of how they are written."""
     numbers = try_cast(ids, pa.int64())

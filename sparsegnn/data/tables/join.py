@@ -47,62 +47,37 @@ def join(
 
     `own` is the table that a networkx graph or a matrix has of its nodes, with their ids in its first column.
     """
-    options = request.options
     notes += [note for table in tables for note in table.notes]
     keyed = [(table, find_ids(table, edges, request, table is tables[0])) for table in tables]
-    encoding: dict[str, Any] = {"columns": dict(edges.columns)}
-    encoding |= {"text_encoding": options.encoding or request.remembered("text_encoding")}
-    encoding |= {"decimal": options.decimal or request.remembered("decimal")}
-    for table, column in keyed:
-        is_numbered = table.names[column] == ROW_NUMBER and column == len(table.names) - 1
-        origin = "its row numbers" if is_numbered else f"column {table.names[column]!r}"
-        notes.append(f"node ids from {origin}" + (f" of {table.name}" if len(keyed) > 1 else ""))
-        if table is tables[0]:
-            encoding["columns"]["id"] = None if is_numbered else table.reference(column)
-            encoding["first_row"] = table.columns[column][0].as_py() if is_numbered else None
-    if options.has_labels:
-        frame = next(iter(options.node_tables), None)
-        is_column = isinstance(options.label, pd.Series) and isinstance(frame, pd.DataFrame)
-        first = own if own is not None and not is_column else next(iter(tables), None)
-        table, name = label_table(options.label, first, frame, ids.as_integers(edges.keys) is not None)
-        request = replace(request, options=replace(options, label=name, id=None))
-        if table is not None:
-            keyed.append(
-                (table, find_ids(table, edges, replace(request, options=replace(options, id=0)), False))
-            )
+    encoding = _how_it_was_read(edges, keyed, request, notes)
+    if request.options.has_labels:
+        request = _add_labels(keyed, own, edges, request)
     warnings: list[str] = []
-    if own is None and request.bipartite:
+    if own is not None:
+        _refuse_repeated_ids(own)
+        keyed.insert(0, (own, 0))
+    elif request.bipartite:
         remembered = request.remembered("bipartite")
-        prefixes = remembered if isinstance(remembered, list) else _prefixes(edges)
+        encoding["bipartite"] = prefixes = remembered if isinstance(remembered, list) else _prefixes(edges)
         for table, column in keyed:
             _move_to_its_side(table, column, edges, prefixes, warnings)
         edges = edges.in_two_spaces(prefixes)
-        encoding["bipartite"] = prefixes
         notes.append(f"two kinds of node, with ids such as {edges.ids[0]} and {edges.ids[-1]}")
-    keyed = keyed if own is None else [(own, 0), *keyed]
-    if own is not None and len(own.columns[0].unique()) < len(own):
-        repeated = pc.mode(pa.array(ids.factorize(own.text(0))[0]))[0]["mode"].as_py()
-        raise DataError(f"two nodes of {own.name} have the id {own.text(0).unique()[repeated].as_py()!r}")
 
     nodes, id_column = merged(keyed, notes) if keyed else (None, 0)
     listed = pa.array([], pa.string()) if nodes is None else nodes.text(id_column).combine_chunks()
-    place = ids.positions(edges.keys, ids.keys(listed) if len(listed) else listed)
-    extra = np.flatnonzero(place < 0)
-    extra_ids = edges.ids.take(extra)
+    place, extra = _places(edges, listed)
+    node_ids = pa.concat_arrays([listed, extra])
     if not request.legacy:
-        in_first = len(listed) if len(keyed) < 2 else np.count_nonzero(nodes.parts[0][1] >= 0) if nodes else 0
-        _refuse_near_ids(pa.concat_arrays([listed[in_first:], extra_ids]), listed[:in_first], edges.hashtags)
-    numbers = ids.as_integers(edges.keys.take(extra))
-    order = pc.sort_indices(extra_ids if numbers is None else numbers).to_numpy()
-    place[extra[order]] = len(listed) + np.arange(len(extra))
-    node_ids = ids.as_array(pa.concat_arrays([listed, extra_ids.take(order)]))
+        in_first = int((nodes.parts[0][1] >= 0).sum()) if nodes is not None and nodes.parts else len(listed)
+        _refuse_near_ids(node_ids, in_first, edges.hashtags)
     source, target = place[edges.ends]
-    raw = RawGraph(len(node_ids), source, target, edges.weight, node_ids=node_ids, notes=notes)
+    raw = RawGraph(len(node_ids), source, target, edges.weight, node_ids=ids.as_array(node_ids), notes=notes)
     raw.warnings = warnings
     raw.encoding = encoding
     if nodes is not None:
         if len(extra):
-            examples = names.listed(extra_ids[:3].to_pylist())
+            examples = names.listed(extra[:3].to_pylist())
             notes.append(
                 f"edge ends not in the node table, added as unlabelled nodes: {len(extra):,} ({examples})"
             )
@@ -110,10 +85,68 @@ def join(
     return raw
 
 
-def _refuse_near_ids(new: pa.Array, known: pa.Array, hashtags: bool) -> None:
-    if pair := ids.near_pair(new, known, hashtags):
+def _how_it_was_read(
+    edges: Edges, keyed: list[tuple[Table, int]], request: Request, notes: list[str]
+) -> dict[str, Any]:
+    """The part of the encoding that lets a newer graph be read without options."""
+    encoding: dict[str, Any] = {
+        "columns": dict(edges.columns),
+        "text_encoding": request.options.encoding or request.remembered("text_encoding"),
+        "decimal": request.options.decimal or request.remembered("decimal"),
+    }
+    for number, (table, column) in enumerate(keyed):
+        is_numbered = table.names[column] == ROW_NUMBER and table.added
+        origin = "its row numbers" if is_numbered else f"column {table.names[column]!r}"
+        notes.append(f"node ids from {origin}" + (f" of {table.name}" if len(keyed) > 1 else ""))
+        if number == 0:
+            encoding["columns"]["id"] = None if is_numbered else table.reference(column)
+            encoding["first_row"] = table.columns[column][0].as_py() if is_numbered else None
+    return encoding
+
+
+def _add_labels(keyed: list[tuple[Table, int]], own: Table | None, edges: Edges, request: Request) -> Request:
+    """Make the labels that were given a column of a node table. Returns the request for that column."""
+    options = request.options
+    frame = next(iter(options.node_tables), None)
+    is_column = isinstance(options.label, pd.Series) and isinstance(frame, pd.DataFrame)
+    first = keyed[0][0] if keyed and (own is None or is_column) else own
+    table, name = label_table(options.label, first, frame, ids.as_integers(edges.keys) is not None)
+    if table is not None:
+        keyed.append((table, find_ids(table, edges, replace(request, options=replace(options, id=0)), False)))
+    return replace(request, options=replace(options, label=name))
+
+
+def _places(edges: Edges, listed: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """The node number of each of the edges' ids, and in order those that are not `listed`."""
+    place = (
+        ids.positions(edges.keys, ids.keys(listed)) if len(listed) else np.full(len(edges.ids), -1, np.int32)
+    )
+    extra = np.flatnonzero(place < 0)
+    numbers = ids.as_integers(edges.keys.take(extra))
+    extra = extra[pc.sort_indices(edges.ids.take(extra) if numbers is None else numbers).to_numpy()]
+    place[extra] = len(listed) + np.arange(len(extra))
+    return place, edges.ids.take(extra)
+
+
+def _refuse_repeated_ids(own: Table) -> None:
+    codes, distinct = ids.factorize(own.text(0))
+    if len(distinct) < len(own):
         raise DataError(
-            f"the ids {pair[0]!r:.60} and {pair[1]!r:.60} differ only in how they are written; write them alike "
+            f"two nodes of {own.name} have the id {distinct[np.bincount(codes).argmax()].as_py()!r}"
+        )
+
+
+def _refuse_near_ids(node_ids: pa.Array, vouched: int, hashtags: bool) -> None:
+    """The first ids, which one table lists, are `vouched` for as distinct."""
+    if vouched == len(node_ids) or (near := ids.near_keys(node_ids, hashtags)).equals(node_ids):
+        return
+    first = ids.positions(near[vouched:], near)
+    if (repeated := first != np.arange(vouched, len(node_ids))).any():
+        one, other = (
+            node_ids[int(at)].as_py() for at in (vouched + repeated.argmax(), first[repeated.argmax()])
+        )
+        raise DataError(
+            f"the ids {one!r:.60} and {other!r:.60} differ only in how they are written; write them alike "
             "if they are one node, or give each a row in the first node table if they are two"
         )
 

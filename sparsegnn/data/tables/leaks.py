@@ -42,7 +42,7 @@ class Leaks:
         whole = ((filled == 0) | (filled == self.sizes)).all(1)
         low = np.nan_to_num(low, nan=np.inf)
         constant = ~(high > low).any(1) & (low != low[:, :1]).any(1) & (whole | filled.all(1))
-        for place in np.flatnonzero(constant):
+        for place in np.flatnonzero(constant).tolist():
             levels = np.unique(low[place], return_inverse=True)[1]
             counts = np.bincount(levels, self.sizes if whole[place] else filled[place])
             ways = min(len(levels) * math.log(len(counts)), gammaln(len(levels) + 1))
@@ -50,9 +50,9 @@ class Leaks:
             self.per_class[columns[place]] = levels, chance
         values = np.nan_to_num(values, nan=np.inf)
         order = np.argsort(values, axis=1, kind="stable")
-        for place in np.flatnonzero(self._marks_one_class(grouped)):
+        for place in np.flatnonzero(self._marks_one_class(grouped)).tolist():
             self.suspects[columns[place]] = "is set for one class only"
-        for place in np.flatnonzero(self._predicts(self.y[order])):
+        for place in np.flatnonzero(self._predicts(self.y[order])).tolist():
             self.suspects[columns[place]] = "alone gives nearly every training label"
 
     def verdict(self) -> tuple[set[int], dict[int, str]]:

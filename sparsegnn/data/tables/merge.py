@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from sparsegnn.data.errors import DataError, option
 from sparsegnn.data.tables import ids, names
+from sparsegnn.data.tables.frames import table_of
 from sparsegnn.data.tables.table import Table
-from sparsegnn.data.tables.typed import table_of
 
 
 def merged(tables: list[tuple[Table, int]], notes: list[str]) -> tuple[Table, int]:

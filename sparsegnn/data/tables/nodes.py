@@ -43,37 +43,42 @@ def likely_ids(tables: list[Table], request: Request) -> pa.Array | None:
 
 def find_ids(table: Table, edges: Edges, request: Request, is_first: bool) -> int:
     """The id column, which is added if it is the row number. Stops unless its ids fit those of the `edges`."""
-    if table.unsure and len(table) > 1:
-        first = pa.array([cells[0].as_py() for cells in table.columns])
-        seen = (pc.index(cells[1:], cells[0]).as_py() >= 0 for cells in table.columns if cells[0].as_py())
-        if not any(seen) and not pc.any(pc.is_in(edges.ids, first)).as_py():
-            table.use_first_row_as_header()
-    column = named_id(table, request)
-    if (
-        request.options.id is not None
-        and column is None
-        and is_first
-        and len(request.options.node_tables) == 1
-    ):
+    if table.unsure and len(table) > 1 and _starts_with_names(table, edges):
+        table.use_first_row_as_header()
+    if request.options.id is not None and len(request.options.node_tables) == 1:
         table.require_option("id", request.options.id)
-    is_given = (
-        column is not None and request.column("id") is not None and table.find(request.column("id")) == column
-    )
-    if request.bipartite and not is_given:
-        kinds = [names.plain(str(edges.columns.get(role))) for role in ("source", "target")]
-        column = table.conventional(kinds) if column is None and table.has_header else column
+    column = named_id(table, request)
     start = request.remembered("first_row") if is_first and column is None else None
-    if start is None and not is_given:
-        column, start = _best_match(table, column, edges, request)
-    if column is None:
-        return table.add(ROW_NUMBER, pa.array(np.arange(len(table)) + start))
+    if start is not None:
+        return _number_rows(table, start)
+    if request.column("id") is None or table.find(request.column("id")) is None:
+        if request.bipartite and column is None and table.has_header:
+            column = table.conventional(
+                names.plain(str(edges.columns.get(end))) for end in ("source", "target")
+            )
+        return _best_match(table, column, edges, request)
+    assert column is not None
+    return _checked(table, column, edges, _hits(table, column, edges))
 
+
+def _starts_with_names(table: Table, edges: Edges) -> bool:
+    """Whether no cell of the first row is an end of an edge, or is seen again in its column."""
+    first = pa.array([cells[0].as_py() for cells in table.columns])
+    seen = (pc.index(cells[1:], cells[0]).as_py() >= 0 for cells in table.columns if cells[0].as_py())
+    return not any(seen) and not pc.any(pc.is_in(edges.ids, first)).as_py()
+
+
+def _number_rows(table: Table, start: int) -> int:
+    return table.add(ROW_NUMBER, pa.array(np.arange(len(table)) + start))
+
+
+def _checked(table: Table, column: int, edges: Edges, hits: int) -> int:
     own = table.text(column).combine_chunks()
     refuse_totals(table, (column,))
     if fault := ids.damaged(own, table.names):
         raise table.error(column, own.index(fault[0]).as_py(), fault[1])
-    if not _fits(_hits(table, column, edges), table, edges):
-        raise _mismatch(table, column, _better(table, column, edges), edges)
+    if not _fits(hits, table, edges):
+        raise _mismatch(table, column, _better(table, column, edges, hits), edges)
     return column
 
 
@@ -86,9 +91,9 @@ def _holds_ids(table: Table, column: int) -> bool:
 
 def _hits(table: Table, column: int, edges: Edges) -> int:
     """How many of the edges' ids the column holds, or nearly does."""
-    own = pc.cast(table.columns[column].unique(), pa.string()).drop_null()
+    own = table.text(column).combine_chunks()
     hits = int((ids.positions(edges.keys, ids.keys(own)) >= 0).sum())
-    if hits == len(edges.keys):
+    if hits == min(len(edges.keys), len(table)):
         return hits
     return max(
         hits, int((ids.positions(ids.near_keys(edges.keys, True), ids.near_keys(own, True)) >= 0).sum())
@@ -100,11 +105,8 @@ def _fits(hits: int, table: Table, edges: Edges) -> bool:
     return 2 * hits >= min(len(edges.keys), len(table))
 
 
-def _better(table: Table, column: int, edges: Edges) -> int | None:
+def _better(table: Table, column: int, edges: Edges, hits: int) -> int | None:
     """A column that holds more of the edges' ids. Unless `column` lacks most, it must be named as ids are."""
-    hits = _hits(table, column, edges)
-    if hits == len(edges.keys):
-        return None
     is_poor = 2 * hits < len(edges.keys) and hits < len(table)
     others = [
         other
@@ -120,44 +122,42 @@ def _better(table: Table, column: int, edges: Edges) -> int | None:
     return -best if is_better else None
 
 
-def _best_match(table: Table, named: int | None, edges: Edges, request: Request) -> tuple[int | None, int]:
-    """The `named` column, or else the first; or None, and the first row's number, if rows are numbered."""
-    label = (
-        None
-        if request.options.has_labels or request.column("label") is None
-        else table.find(request.column("label"))
-    )
-    column = named
-    if column is None:
-        column = int(label == 0 and len(table.names) > 1)
-        # pandas' index may only count the rows.
-        is_index = not table.names[column] or names.INDEX.fullmatch(table.names[column])
-        if is_index and column + 1 < len(table.names) and _holds_ids(table, column + 1):
-            column = max((column + 1, column), key=lambda other: _hits(table, other, edges))
-    better = _better(table, column, edges)
-    if better is not None:
-        if named is None and (better == table.index or names.names_an_id(table.names[better])):
-            return better, 0
-        if (
-            named is not None
-            or _first_row(table, edges) is None
-            or _hits(table, better, edges) == len(edges.keys)
-        ):
-            raise _mismatch(table, column, better, edges)
+def _best_match(table: Table, named: int | None, edges: Edges, request: Request) -> int:
+    """The `named` column, or else the first, unless another column or the row number fits the edges better."""
+    column = _first_column(table, edges, request) if named is None else named
+    hits = _hits(table, column, edges)
+    if hits == len(edges.keys):
+        return _checked(table, column, edges, hits)
     start = _first_row(table, edges)
-    if start is None or (_hits(table, column, edges) == len(edges.keys) and column != label):
-        return column, 0
-    is_id = named is not None or (names.names_an_id(table.names[column]) and _hits(table, column, edges))
+    if (better := _better(table, column, edges, hits)) is not None:
+        most = _hits(table, better, edges)
+        if named is None and (better == table.index or names.names_an_id(table.names[better])):
+            return _checked(table, better, edges, most)
+        if named is not None or start is None or most == len(edges.keys):
+            raise _mismatch(table, column, better, edges)
+    if start is None:
+        return _checked(table, column, edges, hits)
+    is_id = named is not None or (hits and names.names_an_id(table.names[column]))
     if is_id and column not in map(table.find, request.options.ignore):
         name = table.reference(column)
         raise DataError(
-            f"the edges name the nodes {start} to {start + len(table) - 1:,}, which fits the rows of {table.name} "
-            f"better than its column {name!r}; give ",
+            f"the edges name the nodes {start} to {start + len(table) - 1:,}, which fits the rows of "
+            f"{table.name} better than its column {name!r}; give ",
             option("ignore", name),
             " to number the rows, or ",
             option("id", name),
         )
-    return None, start
+    return _number_rows(table, start)
+
+
+def _first_column(table: Table, edges: Edges, request: Request) -> int:
+    """The first that is not the label, nor an index of pandas that only counts the rows."""
+    label = None if request.options.has_labels else request.column("label")
+    column = int(label is not None and table.find(label) == 0 and len(table.names) > 1)
+    is_index = not table.names[column] or names.INDEX.fullmatch(table.names[column])
+    if is_index and column + 1 < len(table.names) and _holds_ids(table, column + 1):
+        return max((column + 1, column), key=lambda other: _hits(table, other, edges))
+    return column
 
 
 def _first_row(table: Table, edges: Edges) -> int | None:

@@ -36,6 +36,7 @@ FLAGS = dict.fromkeys(("1", "true", "yes", "t", "y"), 1) | dict.fromkeys(
 _MASK_NAME = re.compile(
     r"(is|in|mask)?(train|training|val|valid|validation|dev|test|testing|holdout)(mask|set)?"
 )
+_SURELY_A_MASK = re.compile(r"(is)?holdout|is(train|test)\w*|\w+mask|mask\w+")
 
 
 def read_split(raw: RawGraph, table: Table, free: list[int], request: Request) -> set[int]:
@@ -43,36 +44,37 @@ def read_split(raw: RawGraph, table: Table, free: list[int], request: Request) -
 
     A split that was not named is looked for among the `free` columns.
     """
-    options = request.options
-    if request.saved is None:
-        if options.split and options.split_by_time is not None:
-            raise DataError("give either ", option("split", ...), " or ", option("split_by_time", ...))
+    if request.saved is not None:
+        try:
+            _apply(raw, table, *_remembered(table, free, request))
+        except DataError:  # a newer graph need not have a split
+            raw.masks = []
+        return set()
+    time = request.position(table, "split_by_time")
+    columns = [table.require_option("split", column) for column in request.options.split]
+    if columns and time is not None:
+        raise DataError("give either ", option("split", ...), " or ", option("split_by_time", ...))
+    given = columns if time is None else [time]
+    others = _find(table, [column for column in free if column not in given], settled=bool(given))
+    if others and not given:
+        given = columns = others.pop(0)
+    unused = [column for split in others for column in split]
+    if unused:
+        raw.notes.append(f"left out, as another split: {names.listed([table.names[i] for i in unused])}")
+    _apply(raw, table, columns, time)
+    return {*given, *unused}
+
+
+def _remembered(table: Table, free: list[int], request: Request) -> tuple[list[int], int | None]:
+    """The columns of the split and that of the times, for a graph that is read in a saved encoding."""
+    if not request.legacy:
         time = request.position(table, "split_by_time")
-        columns = [table.require_option("split", column) for column in options.split]
-        found = _find(
-            table,
-            [column for column in free if column not in (*columns, time)],
-            bool(columns) or time is not None,
-        )
-        if time is None and not columns and found:
-            columns = found.pop(0)
-        if unused := [table.names[column] for split in found for column in split]:
-            raw.notes.append(f"left out, as another split: {names.listed(unused)}")
-        _apply(raw, table, columns, time)
-        return {*columns, *(column for split in found for column in split), *([] if time is None else [time])}
-    try:
-        if request.legacy:
-            column = table.conventional(names.SPLIT)
-            parts = _coded(table, column, _VERSION_1) if column is not None and column in free else []
-            _apply(
-                raw, table, [column] if column is not None and TRAIN in parts and TEST in parts else [], None
-            )
-        else:
-            columns = [table.require_option("split", column) for column in request.column("split") or ()]
-            _apply(raw, table, columns, None if columns else request.position(table, "split_by_time"))
-    except DataError:  # a newer graph need not have a split
-        raw.masks = []
-    return set()
+        return [table.require_option("split", column) for column in request.column("split") or ()], time
+    column = table.conventional(names.SPLIT)
+    if column is None or column not in free:
+        return [], None
+    parts = _coded(table, column, _VERSION_1)
+    return [column] if TRAIN in parts and TEST in parts else [], None
 
 
 def _apply(raw: RawGraph, table: Table, columns: list[int], time: int | None) -> None:
@@ -84,10 +86,11 @@ def _apply(raw: RawGraph, table: Table, columns: list[int], time: int | None) ->
             f"by time: the oldest nodes by {table.names[time]!r} train, and the newest test"
         )
     elif columns:
-        is_mask = len(columns) > 1 or (
-            _mask_part(table, columns[0]) is not None and _flags(table, columns[0]) is not None
+        parts = (
+            _from_masks(table, columns)
+            if len(columns) > 1 or _is_mask(table, columns[0])
+            else _from_column(table, columns[0])
         )
-        parts = _from_masks(table, columns) if is_mask else _from_column(table, columns[0])
         parts[parts == HELD_OUT] = VAL if TEST in parts and VAL not in parts else TEST
         shown = ", ".join(repr(table.names[column]) for column in columns)
         if TRAIN not in parts:
@@ -110,38 +113,34 @@ def _coded(table: Table, column: int, meanings: dict[str, int]) -> np.ndarray:
 
 def _find(table: Table, free: list[int], settled: bool) -> list[list[int]]:
     """The columns of each split among `free`, the likeliest first. Unless `settled`, a doubtful one stops."""
-    found = []
-    masks: dict[int, int] = {}
+    found: list[list[int]] = []
     for column in free:
         name = names.plain(table.names[column])
-        cells = table.columns[column]
-        if (part := _mask_part(table, column)) is not None and _flags(table, column) is not None:
-            masks.setdefault(part, column)
-        elif name in names.SPLIT or (pa.types.is_string(cells.type) and cells[0].as_py().lower() in WORDS):
-            parts = set(np.unique(_coded(table, column, WORDS)).tolist()) - {NONE}
-            is_clear = TRAIN in parts and OTHER not in parts and (len(parts) > 1 or name in names.SPLIT)
-            if is_clear or (name in names.SPLIT and TRAIN in parts and len(parts) > 2):
-                found.insert(0 if name in names.SPLIT else len(found), [column])
-            elif name == "split" and parts and settled:
-                found.append([column])
-            elif name == "split" and parts:
-                raise DataError(
-                    f"column {table.names[column]!r} of {table.name} does not hold train, val and test; give ",
-                    option("split", table.reference(column)),
-                    " if it holds them as 0, 1 and 2, or else ",
-                    option("ignore", table.reference(column)),
-                    ", or set its type",
-                )
+        is_named = name in names.SPLIT
+        if not is_named and str(table.columns[column][0].as_py()).lower() not in WORDS:
+            continue
+        parts = set(np.unique(_coded(table, column, WORDS)).tolist()) - {NONE}
+        # Under a split's name, one other word beside two of ours is a slip, which `_from_column` reports.
+        is_split = len(parts) > 2 or OTHER not in parts if is_named else len(parts) > 1 and OTHER not in parts
+        if TRAIN in parts and is_split:
+            found.insert(0 if is_named else len(found), [column])
+        elif name == "split" and parts and settled:
+            found.append([column])
+        elif name == "split" and parts:
+            raise DataError(
+                f"column {table.names[column]!r} of {table.name} does not hold train, val and test; give ",
+                option("split", table.reference(column)),
+                " if it holds them as 0, 1 and 2, or else ",
+                option("ignore", table.reference(column)),
+                ", or set its type",
+            )
+    masks = [column for column in free if _is_mask(table, column)]
     # Alone, a flag called "test", "train" or "valid" may be about anything.
-    plain = [names.plain(table.names[column]) for column in masks.values()]
-    is_plain = any(re.fullmatch(r"(is)?holdout|is(train|test)\w*|\w+mask|mask\w+", name) for name in plain)
-    is_disjoint = (
-        len(masks) > 1
-        and TRAIN in masks
-        and np.sum([_flags(table, column) for column in masks.values()], axis=0).max() == 1
-    )
-    if is_plain or is_disjoint:
-        found.append(list(masks.values()))
+    if any(_SURELY_A_MASK.fullmatch(names.plain(table.names[column])) for column in masks):
+        found.append(masks)
+    elif len(masks) > 1 and TRAIN in (_mask_part(table, column) for column in masks):
+        is_disjoint = np.sum([_coded(table, column, FLAGS) for column in masks], axis=0).max() == 1
+        found += [masks] if is_disjoint else []
     return found
 
 
@@ -150,9 +149,8 @@ def _mask_part(table: Table, column: int) -> int | None:
     return None if named is None else WORDS[named[2]]
 
 
-def _flags(table: Table, column: int) -> np.ndarray | None:
-    flags = _coded(table, column, FLAGS)
-    return None if OTHER in flags else flags == 1
+def _is_mask(table: Table, column: int) -> bool:
+    return _mask_part(table, column) is not None and OTHER not in _coded(table, column, FLAGS)
 
 
 def _from_column(table: Table, column: int) -> np.ndarray:
@@ -164,11 +162,11 @@ def _from_column(table: Table, column: int) -> np.ndarray:
 
 def _from_masks(table: Table, columns: list[int]) -> np.ndarray:
     """A mask is for the part in its name, or else in its place. One mask alone divides training from test."""
-    if len(columns) > 4:
+    if len(columns) > 3:
         raise DataError(option("split"), " takes one column, or the masks of training, validation and test")
     parts = np.full(len(table), NONE)
     meant = [_mask_part(table, column) for column in columns]
-    for column, part in zip(columns, range(4) if None in meant else meant, strict=False):
+    for column, part in zip(columns, (TRAIN, VAL, TEST) if None in meant else meant, strict=False):
         flags = _coded(table, column, FLAGS)
         if OTHER in flags:
             raise table.error(column, (flags == OTHER).argmax(), "is neither true nor false, as in a mask")

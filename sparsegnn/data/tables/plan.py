@@ -1,7 +1,7 @@
 """What becomes of each node column: numbers, categories, a vector, or nothing."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -34,7 +34,7 @@ class Planner:
         """The steps for `columns`. What became of each is added to `notes`, and suspects to `warnings`."""
         names = self.table.names
         pending = []
-        text = []
+        text: list[int] = []
         for column in columns:
             kind = self.types.get(column)
             if kind == "vector" and column not in self.vector_of:
@@ -53,10 +53,11 @@ class Planner:
         for column in recodings - self.types.keys():
             self.verdicts[column] = _COPY
             del self.steps[column]
-        planned = [names[column] for column in self.steps]
-        if len(set(planned)) < len(planned) or len(set(names)) < len(names):
-            for name in filter(lambda name: names.count(name) > 1, planned):
-                raise DataError(f"{self.table.name} has several columns named {name!r}; rename all but one")
+        uses = Counter(names)
+        if repeated := [names[column] for column in self.steps if uses[names[column]] > 1]:
+            raise DataError(
+                f"{self.table.name} has several columns named {repeated[0]!r}; rename all but one"
+            )
         notes += [f"{verdict}: {shown}" for verdict, shown in self._grouped(self.verdicts).items()]
         kept = {column: reason for column, reason in suspects.items() if column in self.steps}
         warnings += [
