@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import pyarrow as pa
 from sparsegnn.data.errors import DataError
 from sparsegnn.data.formats import read_whole
 from sparsegnn.data.graph import RawGraph
+from sparsegnn.data.limits import check_graph_size
 from sparsegnn.data.tables.edges import Edges, read_weights
 from sparsegnn.data.tables.files import Request, node_tables
 from sparsegnn.data.tables.frames import table_of
@@ -75,8 +77,10 @@ def from_networkx(graph: Any, name: str, request: Request) -> RawGraph:
 
 def with_node_tables(raw: RawGraph, request: Request) -> RawGraph:
     """The graph of a matrix, with labels and node tables. Their ids are its row numbers, or else name its rows."""
-    ids = pa.array(np.arange(raw.nodes)).cast(pa.string())
     tables = node_tables(request)
+    labels = len(request.options.label) if isinstance(request.options.label, Sized) else 0
+    check_graph_size(raw.nodes, len(raw.source), max([labels, *map(len, tables)]))
+    ids = pa.array(np.arange(raw.nodes)).cast(pa.string())
     if tables and len(tables[0]) == raw.nodes and (column := named_id(tables[0], request)) is not None:
         own = tables[0].text(column).combine_chunks()
         numbers = as_integers(own)

@@ -34,6 +34,12 @@ def test_hash_marks_in_cells_are_data(tables, separator):
     assert links(dataset) == {("#1 Pizza", "Joe's"), ("Joe's", "C #2"), ("# 1 fan", "Joe's")}
 
 
+def test_a_hash_mark_above_the_table_starts_a_comment_unless_it_is_an_id(tables):
+    top = "#exported by ann, 2024\n"
+    assert labels(tables(top + PATH, top + LABELS.replace("id,label", "name,kind"), label="kind")) == XYXY
+    assert labels(tables("#1 Pizza,b\nb,c\n", "#1 Pizza,x\nb,y\nc,x\n", label=1))["#1 Pizza"] == "x"
+
+
 def test_among_numbers_a_hash_mark_starts_a_comment(tables):
     assert links(tables("1,2\n#2,3\n3,4 # late\n", None, directed=True)) == {(1, 2), (3, 4)}
 

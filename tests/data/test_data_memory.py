@@ -71,6 +71,11 @@ def test_a_frame_and_its_file_give_the_same_graph(tables):
     assert (mixed.origin, len(mixed.files), mixed.kind) == (None, 1, "tables")
 
 
+def test_a_categorical_column_is_categories(tables):
+    dataset = tables(*chain_frames(band=pd.cut([1, 2, 9], 2), shop=pd.Categorical([10, 20, 10])))
+    assert dataset.data.x.tolist() == [[1, 0, 1, 0], [1, 0, 0, 1], [0, 1, 1, 0]]
+
+
 def test_an_index_of_numbers_is_the_id_only_if_it_matches(tables):
     edges = pd.DataFrame([[10, 30], [30, 20]])
     by_index = pd.DataFrame({"age": [10, 50, 60], "label": list("xyz")}, [30, 20, 10])
@@ -147,6 +152,7 @@ def test_a_scipy_matrix_with_labels_and_features(layout):
         (nx.path_graph(3), {"label": [0, 1]}, "2 labels for the 3 rows"),
         (nx.path_graph(3), {"source": "from"}, "does not apply"),
         (nx.path_graph([1, "1"]), {}, "two nodes .* have the id '1'"),
+        (scipy.sparse.coo_array(([1], ([0], [1])), (10**9, 10**9)), {"label": {0: "x"}}, "nodes per edge"),
         (nx.empty_graph(3), {}, "no edges"),
         (scipy.sparse.eye_array(3), {"label": np.eye(3)}, "a label for each node"),
     ],

@@ -49,11 +49,7 @@ def read_edges(table: Table, request: Request, node_ids: pa.Array | None, notes:
     """The edges in `table`, whose columns are freed on the way. What was decided is added to `notes`."""
     source, target = end_columns(table, request, node_ids)
     if table.unsure and not _starts_with_an_edge(table, (source, target), node_ids):
-        if (
-            node_ids is None
-            or len(table) == 1
-            or not (request.legacy or _are_nodes(table, (source, target), node_ids))
-        ):
+        if len(table) == 1 or not _is_header(table, (source, target), node_ids, request.legacy):
             either = phrase(option("header", True), " or ", option("header", False))
             raise table.error(source, 0, phrase("may be a column name or a node; give ", either))
         table.use_first_row_as_header()
@@ -134,8 +130,12 @@ def _starts_with_an_edge(table: Table, ends: tuple[int, int], node_ids: pa.Array
     return any(pc.any(pc.is_in(cells, first)).as_py() for cells in others)
 
 
-def _are_nodes(table: Table, ends: tuple[int, int], node_ids: pa.Array) -> bool:
-    """Whether the node table lists most ends, so that a word which it lacks is hardly one."""
+def _is_header(table: Table, ends: tuple[int, int], node_ids: pa.Array | None, legacy: bool) -> bool:
+    """Whether a first row of unknown words is surely no edge: it names ids, or the node table lists most ends."""
+    if all(names_an_id(table.columns[column][0].as_py()) for column in ends):
+        return True
+    if node_ids is None or legacy:
+        return node_ids is not None
     return any(pc.mean(pc.is_in(table.columns[column][1:1000], node_ids)).as_py() >= 0.5 for column in ends)
 
 

@@ -38,6 +38,7 @@ def from_frame(frame: pd.DataFrame, name: str) -> Table:
     """The columns of `frame`, and after them its index, unless that merely counts the rows."""
     columns = [(str(column), values) for column, values in frame.items()]
     table = table_of(name, columns)
+    table.categorical = {column.strip() for column, values in columns if values.dtype == "category"}
     table.has_header = not frame.columns.equals(pd.RangeIndex(frame.shape[1]))
     for level, level_name in enumerate(frame.index.names):
         values = frame.index.get_level_values(level)
@@ -65,7 +66,9 @@ def _arrow(values: Any) -> pa.ChunkedArray:
         values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
     try:
         cells = pa.array(values, from_pandas=True)
-        if isinstance(cells.type, pa.ExtensionType):  # pandas' periods and intervals
+        if isinstance(
+            getattr(cells.type, "value_type", cells.type), pa.ExtensionType
+        ):  # pandas' periods and intervals
             raise TypeError
     except (pa.ArrowException, TypeError, OverflowError):
         cells = pa.array([None if pd.isna(value) is True else str(value) for value in values], pa.string())

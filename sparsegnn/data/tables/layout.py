@@ -77,14 +77,8 @@ def find_layout(lines: list[str], hints: Hints) -> Layout:
     width = _usual_width(rows or _without(filled, COMMENT_AMONG_HASHTAGS))
     full = [row for row in rows if len(row.cells) == width]
     if not hints.legacy and separator not in (BLANKS, " ") and 0 not in _numeric_columns(full)[:1]:
-        # Among words, a row of the right width that starts with "#1 Pizza" is data.
         comment = COMMENT_AMONG_HASHTAGS
-        rows = sorted(
-            {
-                row.end: row
-                for row in rows + [row for row in _without(filled, comment) if len(row.cells) == width]
-            }.values()
-        )
+        rows = _with_marked_rows(rows, filled, width)
     if not rows:
         raise DataError("it has no rows")
     numeric = _numeric_columns([row for row in rows if len(row.cells) == width])
@@ -105,7 +99,7 @@ def find_layout(lines: list[str], hints: Hints) -> Layout:
         names = None
         skip = before[-1].end if before else 0
         titles = above
-        if before and re.match(comment, before[-1].cells[0]) and header is None:
+        if before and re.match(COMMENT, before[-1].cells[0]) and header is None:
             names = _commented_header(before[-1].cells, separator, width)
     for row in rows[:titles]:
         if len(row.cells) > 1 and all(map(decimal_marks, row.cells)):  # no title, but a short or long row
@@ -161,6 +155,25 @@ def _split(lines: list[str], separator: str, legacy: bool) -> list[Row]:
 def _without(rows: list[Row], comment: str) -> list[Row]:
     return [
         row for row in rows if not re.match(comment, row.cells[0]) or re.match(FAILED_FORMULA, row.cells[0])
+    ]
+
+
+def _with_marked_rows(rows: list[Row], filled: list[Row], width: int) -> list[Row]:
+    """`rows`, and those of the right width whose first cell is a word such as "#1 Pizza" or "#rust".
+
+    Above all other rows that is more likely a comment, unless it is a number or is seen again.
+    """
+    ends = {row.end for row in rows}
+    start = min(ends, default=0)
+    uses = Counter(cell for row in filled for cell in row.cells[:3])
+    return [
+        row
+        for row in _without(filled, COMMENT_AMONG_HASHTAGS)
+        if row.end in ends
+        or (
+            len(row.cells) == width
+            and (row.end > start or row.cells[0][1:2].isdigit() or uses[row.cells[0]] > 1)
+        )
     ]
 
 

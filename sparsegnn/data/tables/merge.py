@@ -30,6 +30,7 @@ def merged(tables: list[tuple[Table, int]], notes: list[str]) -> tuple[Table, in
     )
     whole.vectors = {name: length for table, _ in tables for name, length in table.vectors.items()}
     whole.lists = {name for table, _ in tables for name in table.lists}
+    whole.categorical = {name for table, _ in tables for name in table.categorical}
     whole.semicolons = any(table.semicolons for table, _ in tables)
     marks = {table.likely_decimal for table, _ in tables} - {None}
     whole.likely_decimal = marks.pop() if len(marks) == 1 else None

@@ -125,10 +125,11 @@ def _better(table: Table, column: int, edges: Edges, hits: int) -> int | None:
 def _best_match(table: Table, named: int | None, edges: Edges, request: Request) -> int:
     """The `named` column, or else the first, unless another column or the row number fits the edges better."""
     column = _first_column(table, edges, request) if named is None else named
-    hits = _hits(table, column, edges)
+    start = _first_row(table, edges)
+    is_label = named is None and start is not None and column == table.conventional(names.LABEL)
+    hits = 0 if is_label else _hits(table, column, edges)
     if hits == len(edges.keys):
         return _checked(table, column, edges, hits)
-    start = _first_row(table, edges)
     if (better := _better(table, column, edges, hits)) is not None:
         most = _hits(table, better, edges)
         if named is None and (better == table.index or names.names_an_id(table.names[better])):

@@ -100,7 +100,7 @@ class Planner:
         for place, column in enumerate(columns):
             name = table.names[column]
             count = counts[place]
-            if texts[place] and column not in self.types:
+            if texts[place] and column not in self.types and name not in table.categorical:
                 cell = table.columns[column][int(is_text[place].argmax())].as_py()
                 if vectors.may_be_vector(cell) and (found := self._elements(column, insist=False)):
                     elements += found
@@ -114,6 +114,7 @@ class Planner:
             elif (
                 count <= texts[place]
                 or names_an_id(name)
+                or name in table.categorical
                 or (texts[place] and self._is_scale(column, is_text[place]))
             ):
                 text.append(column)

@@ -36,6 +36,7 @@ class Table:
     added: int = 0  # the last columns, which the user does not count when giving a position
     vectors: dict[str, int] = field(default_factory=dict)  # the length of each that became columns NAME[i]
     lists: set[str] = field(default_factory=set)  # columns of other nested values, whose cells are left empty
+    categorical: set[str] = field(default_factory=set)  # columns of that type in a DataFrame
     rows: list[Any] = field(default_factory=list)  # the row numbers of each block of text
     parts: list[tuple["Table", np.ndarray]] = field(default_factory=list)  # if joined: their rows, or -1
 
@@ -96,7 +97,7 @@ class Table:
             if column in self.vectors:
                 raise DataError(f"column {column!r} of {self.name} holds lists, and cannot serve ", purpose)
             raise DataError(
-                f"{self.name} has no column {column!r} ", purpose, f"; it has {listed(self.names)}"
+                f"{self.name} has no column {column!r} ", purpose, f"; it has {listed(self.names) or 'none'}"
             )
         return position
 

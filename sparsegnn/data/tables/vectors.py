@@ -12,7 +12,8 @@ from sparsegnn.data.tables.numbers import NO_VALUE
 from sparsegnn.data.tables.table import Table
 
 _NUMBER = r"([+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan)"
-_LIST = rf"(?i)^[\[({{]?\s*{_NUMBER}([\s,;|]+{_NUMBER})*[\s,]*[\])}}]?$"
+_NUMBERS = rf"\s*{_NUMBER}([\s,;|]+{_NUMBER})*[\s,]*"
+_LIST = rf"(?i)^({_NUMBERS}|\[{_NUMBERS}\]|\({_NUMBERS}\)|\{{{_NUMBERS}\}})$"
 # A few whole numbers with spaces between are more likely a telephone number or a date.
 _LIKELY = re.compile(
     r"[\[({]\s*[-+.\dn]|[-+.\de]+\s*[,;|]|[-+\d]*\.[-+\de]*\s|([-+\d]+\s+){5}", re.IGNORECASE
