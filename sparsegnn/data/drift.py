@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from sparsegnn.data.errors import DataError
+from sparsegnn.data.errors import DataError, listed
 from sparsegnn.data.limits import MAX_COLUMNS
 
 LEVELS = np.array([0.05, 0.35, 0.65, 0.95])[:, None]
@@ -78,8 +78,7 @@ def drift_warnings(x: Tensor | None, saved: dict[str, Any], known: set[str] | No
     moved = [name for name in found if name not in (known or ())]
     if not moved:
         return []
-    shown = ", ".join(moved[:8]) + (f" and {len(moved) - 8:,} more" if len(moved) > 8 else "")
-    return [f"values are far from those of training, so check their units and meaning: {shown}"]
+    return [f"values are far from those of training, so check their units and meaning: {listed(moved)}"]
 
 
 def width_of(step: dict[str, Any]) -> int:

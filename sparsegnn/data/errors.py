@@ -53,6 +53,12 @@ class DataError(UserError):
     """Input that cannot be used. The message is one line that names the cause."""
 
 
+def listed(names: list[str], limit: int = 8) -> str:
+    """The first `limit` of `names` for a message, as in "a, b and 3 more"."""
+    shown = ", ".join(name if name.isprintable() and name else repr(name) for name in names[:limit])
+    return shown + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
+
+
 def one_line(text: str) -> str:
     """`text` with a space for each line break."""
     return " ".join(line.strip() for line in text.splitlines())

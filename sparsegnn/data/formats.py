@@ -8,17 +8,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from sparsegnn.data.errors import DataError
+from sparsegnn.data.errors import DataError, listed
 from sparsegnn.data.limits import check_expansion
 
 _COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": "xz", ".zip": "zip"}
-_XML = rb"(?s)\s*<(\?xml|!|graphml|gexf)"
+_XML = rb"\s*<(\?xml|!|graphml|gexf)"
 # The first that matches names the format.
 _SIGNATURES = {
     "Parquet": rb"PAR1",
     "Matrix Market": rb"(?i)%%?MatrixMarket",
-    "GraphML": rb"(?s)(?=" + _XML[4:] + rb").*<graphml",
-    "GEXF": rb"(?s)(?=" + _XML[4:] + rb").*<gexf",
+    "GraphML": rb"(?s)(?=%b).*<graphml" % _XML,
+    "GEXF": rb"(?s)(?=%b).*<gexf" % _XML,
     "GML": rb"(\s*(#|Creator|Version).*\n)*\s*graph\s*\[",
     "HTML": rb"(?i)\s*<(!doctype html|html|table)\b",
     "XML": _XML,
@@ -100,7 +100,7 @@ def open_bytes(path: Path) -> Any:
         with zipfile.ZipFile(path) as archive:
             members = [name for name in archive.namelist() if not re.search(r"^__MACOSX/|/$", name)]
             if len(members) != 1:
-                raise DataError(f"it must hold one table, but holds {', '.join(members[:8]) or 'nothing'}")
+                raise DataError(f"it must hold one table, but holds {listed(members) or 'nothing'}")
             return archive.open(members[0])
     if compression == "xz":
         return lzma.open(path)

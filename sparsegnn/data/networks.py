@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparsegnn.data.errors import DataError
+from sparsegnn.data.errors import DataError, listed
 from sparsegnn.data.formats import read_whole
 from sparsegnn.data.graph import RawGraph
 from sparsegnn.data.limits import check_graph_size
@@ -18,7 +18,6 @@ from sparsegnn.data.tables.files import Request, node_tables
 from sparsegnn.data.tables.frames import table_of
 from sparsegnn.data.tables.ids import as_integers, keys
 from sparsegnn.data.tables.join import join
-from sparsegnn.data.tables.names import listed
 from sparsegnn.data.tables.nodes import named_id
 from sparsegnn.data.tables.table import Table
 

@@ -142,6 +142,10 @@ def test_a_workbook_with_a_sheet_for_each_table(tables, tmp_path):
         {("007", "8"), ("8", "AB")},
     )
     assert dataset.data.x.tolist() == [[-1, 0], [1, 0], [0, 1]]
+    book["Nodes"].title = "Staff"
+    book.save(path)
+    assert labels(tables(path, path)) == labels(dataset)
+    book["Staff"].title = "Nodes"
     book["Nodes"]["B5"] = "much"
     book["Nodes"]["B6"] = 3
     book.save(path)

@@ -29,6 +29,7 @@ def rows(header, form):
         rows("wann,wer,wie,wen\n", "Tag {2},{0},gut,{1}"),
         rows("receiver,note,sender\n", "{1},n{2},{0}"),
         rows("subject,from,to\n", "hello {2},{0},{1}"),
+        rows("Payments,,,\nwann,wer,wen,betrag\n", "Tag {2},{0},{1},1{2}.5"),
         rows("", "170000000{2} {0} {1}"),
         rows("id,since,friend\n", "{0},201{2},{1}"),
     ],

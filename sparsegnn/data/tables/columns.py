@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from sparsegnn.data.errors import DataError, Wording, option, phrase
+from sparsegnn.data.errors import DataError, Wording, listed, option, phrase
 from sparsegnn.data.graph import RawGraph
 from sparsegnn.data.splits import stratified_split
 from sparsegnn.data.tables import names
@@ -27,9 +27,7 @@ def describe_nodes(raw: RawGraph, table: Table, id_column: int, request: Request
         column for name in options.ignore for column in _given(table, name, option("ignore", ...), request)
     }
     if ignored:
-        raw.notes.append(
-            f"left out, as asked: {names.listed([table.names[column] for column in sorted(ignored)])}"
-        )
+        raw.notes.append(f"left out, as asked: {listed([table.names[column] for column in sorted(ignored)])}")
     types = {
         column: kind
         for name, kind in options.types
@@ -45,7 +43,7 @@ def describe_nodes(raw: RawGraph, table: Table, id_column: int, request: Request
     free = [column for column in free if column not in splits]
     if options.feature_matrix:
         if free:
-            replaced = names.listed([table.names[column] for column in free])
+            replaced = listed([table.names[column] for column in free])
             raw.notes.append(f"left out, in favour of the feature matrix: {replaced}")
         return
 

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparsegnn.data.errors import DataError, option, phrase
+from sparsegnn.data.errors import DataError, listed, option, phrase
 from sparsegnn.data.tables import ids
 from sparsegnn.data.tables.ends import end_columns, names_two_kinds
 from sparsegnn.data.tables.files import Request
-from sparsegnn.data.tables.names import listed, names_an_id
+from sparsegnn.data.tables.names import names_an_id
 from sparsegnn.data.tables.table import Table
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparsegnn.data.errors import DataError, option
+from sparsegnn.data.errors import DataError, listed, option
 from sparsegnn.data.tables import ids, names
 from sparsegnn.data.tables.files import Request
 from sparsegnn.data.tables.numbers import parse
@@ -78,9 +78,7 @@ def _choose(
         return by_name
     elif len(candidates) == needed or (not table.has_header and set(matching) <= set(candidates[:needed])):
         return candidates[:needed]
-    shown = names.listed(
-        [table.names[column] for column in (matching if len(matching) > needed else candidates)]
-    )
+    shown = listed([table.names[column] for column in (matching if len(matching) > needed else candidates)])
     raise DataError(
         f"cannot tell which columns of {table.name} are the ends of its edges, among {shown}; give ",
         option("source", ...),

@@ -6,22 +6,25 @@ from pathlib import Path
 
 import pandas as pd
 
-from sparsegnn.data.errors import DataError
+from sparsegnn.data.errors import DataError, listed
 from sparsegnn.data.limits import check_expansion
-from sparsegnn.data.tables.names import listed, plain
+from sparsegnn.data.tables.names import plain
 
 FREE_CELLS = 10_000_000  # pandas pads a sheet to a rectangle, however few of its cells are filled
 SHEETS = {"edges": ("edges", "edge", "links"), "nodes": ("nodes", "node", "vertices")}
 
 
 def sheet_as_csv(path: Path, role: str, notes: list[str]) -> bytes:
-    """The sheet that is named for its `role`, "edges" or "nodes", or else the first."""
+    """The sheet that is named for its `role`, "edges" or "nodes", or else the first that holds a table."""
     _check_size(path)
     try:
         with pd.ExcelFile(path, engine="openpyxl") as book:
             sheets = [str(name) for name in book.sheet_names]
-            sheet = next((name for name in sheets if plain(name) in SHEETS[role]), sheets[0])
-            frame = pd.read_excel(book, sheet, header=None, dtype=object, na_filter=False)
+            named = [name for name in sheets if plain(name) in SHEETS[role]]
+            for sheet in named or sheets:
+                frame = pd.read_excel(book, sheet, header=None, dtype=object, na_filter=False)
+                if min(frame.shape) > 1:  # no cover sheet
+                    break
     except SyntaxError as error:
         raise DataError(f"it is not a valid workbook: {error}") from error
     if len(sheets) > 1:

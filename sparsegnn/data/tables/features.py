@@ -10,11 +10,10 @@ import pyarrow.compute as pc
 from scipy.special import bdtrc
 
 from sparsegnn.data.drift import FALSE_ALARM, width_of
-from sparsegnn.data.errors import DataError, option, phrase
+from sparsegnn.data.errors import DataError, listed, option, phrase
 from sparsegnn.data.limits import check_dense_size
 from sparsegnn.data.tables import vectors
 from sparsegnn.data.tables.ids import factorize
-from sparsegnn.data.tables.names import listed
 from sparsegnn.data.tables.table import Table
 
 # {"name", "categories", "rare"}, or {"name", "squash", "shift", "scale", "fill", "flag"} for numbers.

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparsegnn.data.errors import DataError, option
+from sparsegnn.data.errors import DataError, listed, option
 from sparsegnn.data.graph import RawGraph
 from sparsegnn.data.tables import ids, names
 from sparsegnn.data.tables.columns import describe_nodes
@@ -65,11 +65,11 @@ def join(
         notes.append(f"two kinds of node, with ids such as {edges.ids[0]} and {edges.ids[-1]}")
 
     nodes, id_column = merged(keyed, notes) if keyed else (None, 0)
-    listed = pa.array([], pa.string()) if nodes is None else nodes.text(id_column).combine_chunks()
-    place, extra = _places(edges, listed)
-    node_ids = pa.concat_arrays([listed, extra])
+    own_ids = pa.array([], pa.string()) if nodes is None else nodes.text(id_column).combine_chunks()
+    place, extra = _places(edges, own_ids)
+    node_ids = pa.concat_arrays([own_ids, extra])
     if not request.legacy:
-        in_first = int((nodes.parts[0][1] >= 0).sum()) if nodes is not None and nodes.parts else len(listed)
+        in_first = int((nodes.parts[0][1] >= 0).sum()) if nodes is not None and nodes.parts else len(own_ids)
         _refuse_near_ids(node_ids, in_first, edges.hashtags)
     source, target = place[edges.ends]
     raw = RawGraph(len(node_ids), source, target, edges.weight, node_ids=ids.as_array(node_ids), notes=notes)
@@ -77,7 +77,7 @@ def join(
     raw.encoding = encoding
     if nodes is not None:
         if len(extra):
-            examples = names.listed(extra[:3].to_pylist())
+            examples = listed(extra[:3].to_pylist())
             notes.append(
                 f"edge ends not in the node table, added as unlabelled nodes: {len(extra):,} ({examples})"
             )
@@ -116,15 +116,17 @@ def _add_labels(keyed: list[tuple[Table, int]], own: Table | None, edges: Edges,
     return replace(request, options=replace(options, label=name))
 
 
-def _places(edges: Edges, listed: pa.Array) -> tuple[np.ndarray, pa.Array]:
-    """The node number of each of the edges' ids, and in order those that are not `listed`."""
+def _places(edges: Edges, own_ids: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """The node number of each of the edges' ids, and in order those that are not among the tables' `own_ids`."""
     place = (
-        ids.positions(edges.keys, ids.keys(listed)) if len(listed) else np.full(len(edges.ids), -1, np.int32)
+        ids.positions(edges.keys, ids.keys(own_ids))
+        if len(own_ids)
+        else np.full(len(edges.ids), -1, np.int32)
     )
     extra = np.flatnonzero(place < 0)
     numbers = ids.as_integers(edges.keys.take(extra))
     extra = extra[pc.sort_indices(edges.ids.take(extra) if numbers is None else numbers).to_numpy()]
-    place[extra] = len(listed) + np.arange(len(extra))
+    place[extra] = len(own_ids) + np.arange(len(extra))
     return place, edges.ids.take(extra)
 
 

@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparsegnn.data.classes import spelling
-from sparsegnn.data.errors import DataError, Wording, option, phrase
+from sparsegnn.data.errors import DataError, Wording, listed, option, phrase
 from sparsegnn.data.graph import RawGraph
 from sparsegnn.data.options import type_option
 from sparsegnn.data.tables.files import Request
 from sparsegnn.data.tables.ids import factorize, keys
-from sparsegnn.data.tables.names import FEW, listed
+from sparsegnn.data.tables.names import FEW
 from sparsegnn.data.tables.numbers import NO_NUMBER, NO_VALUE, decimal_marks, parse
 from sparsegnn.data.tables.table import Table
 

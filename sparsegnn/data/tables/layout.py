@@ -82,7 +82,7 @@ def find_layout(lines: list[str], hints: Hints) -> Layout:
     if not rows:
         raise DataError("it has no rows")
     numeric = _numeric_columns([row for row in rows if len(row.cells) == width])
-    above = next((i for i, row in enumerate(rows) if not _above_data(row, width, numeric)), len(rows) - 1)
+    above = _first_data_row(rows, width, numeric)
     at = None if header is False else _named_header(rows, width, known)
     if at is None and header is not False:
         at = _fullest(rows[:above], width)
@@ -207,6 +207,17 @@ def _numeric_columns(rows: list[Row]) -> list[int]:
         for i in _sampled(range(len(lower[0]) if lower else 0))
     }
     return [i for i, cells in columns.items() if sum(map(bool, map(decimal_marks, cells))) > 0.8 * len(cells)]
+
+
+def _first_data_row(rows: list[Row], width: int, numeric: list[int]) -> int:
+    """A row with only its first cell filled is a title if a header follows, and otherwise data."""
+    start = 0
+    for place, row in enumerate(rows):
+        if _above_data(row, width, numeric):
+            start = place + 1 if start == place or len(row.cells) == width else start
+        elif any(row.cells[1:]) or width == 1:
+            break
+    return min(start, len(rows) - 1)
 
 
 def _above_data(row: Row, width: int, numeric: list[int]) -> bool:

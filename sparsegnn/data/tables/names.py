@@ -43,9 +43,3 @@ def kind_of(name: str) -> str:
     words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])|:[a-z]+$", " ", name).casefold())
     words = [re.sub(r"(?<=...)id$|(?<!s)s$", "", word) for word in words if word not in _NO_KIND]
     return "".join(word for word in words if len(word) > 1 and word not in _NO_KIND)
-
-
-def listed(names: list[str], limit: int = 8) -> str:
-    """The first `limit` of `names` for a message, as in "a, b and 3 more"."""
-    shown = ", ".join(name if name.isprintable() and name else repr(name) for name in names[:limit])
-    return shown + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pandas.tseries.api import guess_datetime_format
 
 from sparsegnn.data.classes import spelling
-from sparsegnn.data.errors import DataError, option, phrase
+from sparsegnn.data.errors import DataError, listed, option, phrase
 from sparsegnn.data.graph import RawGraph
 from sparsegnn.data.splits import TEST, TRAIN, VAL, fifth_of
 from sparsegnn.data.tables import names
@@ -60,7 +60,7 @@ def read_split(raw: RawGraph, table: Table, free: list[int], request: Request) -
         given = columns = others.pop(0)
     unused = [column for split in others for column in split]
     if unused:
-        raw.notes.append(f"left out, as another split: {names.listed([table.names[i] for i in unused])}")
+        raw.notes.append(f"left out, as another split: {listed([table.names[i] for i in unused])}")
     _apply(raw, table, columns, time)
     return {*given, *unused}
 

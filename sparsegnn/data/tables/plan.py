@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparsegnn.data.errors import DataError
+from sparsegnn.data.errors import DataError, listed
 from sparsegnn.data.tables import vectors
 from sparsegnn.data.tables.features import Step, categories, checked, squashed
 from sparsegnn.data.tables.leaks import SUSPECT, Leaks
-from sparsegnn.data.tables.names import FEW, INDEX, listed, names_an_id
+from sparsegnn.data.tables.names import FEW, INDEX, names_an_id
 from sparsegnn.data.tables.table import Table
 
 MAX_CATEGORIES = 256

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparsegnn.data.errors import DataError, Wording, option, phrase
-from sparsegnn.data.tables.names import listed, plain
+from sparsegnn.data.errors import DataError, Wording, listed, option, phrase
+from sparsegnn.data.tables.names import plain
 from sparsegnn.data.tables.numbers import parse
 
 GROUP_CELLS = 2**15  # the columns of a short table are worked on together, up to this many cells
