@@ -74,7 +74,7 @@ def test_windows_1252_is_read(tables, padding):
 
 
 def test_another_encoding_is_named_and_remembered(tables):
-    text = LABELS.replace("x", "Москва").replace("y", "Казань")
+    text = LABELS.replace("x", "Москва").replace("y", "Казань").replace("\n", f",{'plain words ' * 9}\n")
     with pytest.raises(DataError, match="name its encoding with encoding="):
         tables(PATH, text.encode("cp1251"))
     dataset = tables(PATH, text.encode("cp1251"), encoding="cp1251")

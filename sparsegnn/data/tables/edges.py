@@ -115,7 +115,7 @@ def _refuse_two_spaces(edges: Edges, name: str, source: str, target: str) -> Non
         both_count_up or (names_an_id(source) and names_an_id(target))
     ):
         raise DataError(
-            f"{edges.ids[shared.argmax()]} is both a {source!r} and a {target!r} in {name}; give ",
+            f"{edges.ids[shared.argmax()]} is in both {source!r} and {target!r} of {name}; give ",
             option("bipartite", True),
             " if those are two nodes, or ",
             option("bipartite", False),

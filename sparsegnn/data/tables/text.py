@@ -54,13 +54,14 @@ def read_text(path: Path, opener: Opener, hints: Hints, encoding: str | None, ea
 
 
 def _western(error: Any) -> str | None:
-    """Windows-1252, if the lines that are not ASCII read well in it, and no earlier one was UTF-8."""
+    """Windows-1252, if the cells that are not ASCII read well in it, and no earlier one was UTF-8."""
     from charset_normalizer import from_bytes
 
     if not error.object[: error.start].isascii():
         return None
-    lines = [line for line in error.object.splitlines() if not line.isascii()]
-    match = from_bytes(b"\n".join(lines), cp_isolation=["cp1252"], threshold=0.6).best()
+    cells = [cell for cell in re.split(rb"[,;|\t\r\n]", error.object) if not cell.isascii()]
+    # Cells such as "£5" score up to 0.6 for mess, and those of other alphabets from 1.
+    match = from_bytes(b" ".join(cells), cp_isolation=["cp1252"], threshold=0.8).best()
     return None if match is None else match.encoding
 
 
