@@ -69,7 +69,7 @@ TABLE_FLAGS = {
     ),
     "decimal": _table_flag(str | None, "The decimal mark, where it is ambiguous.", metavar="MARK"),
     "encoding": _table_flag(
-        str | None, "The encoding of text, such as cp1250. Default: detected.", metavar="NAME"
+        str | None, "The encoding of text, such as Excel's cp1252. Default: UTF-8 or UTF-16.", metavar="NAME"
     ),
 }
 

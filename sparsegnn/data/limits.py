@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sparsegnn.data.errors import DataError, wording_of
+from sparsegnn.data.errors import DataError, option, wording_of
 
 MAX_NODES = 2**31 - 1  # the kernels index with int32
 MAX_EDGES = 2**31 - 1
@@ -36,6 +36,13 @@ def reading(path: Path) -> Iterator[None]:
         raise DataError(f"there is no file {path}")
     try:
         yield
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20].decode(errors="replace")
+        raise DataError(
+            f"cannot read {path}: it is not {error.encoding} text near {near!r}; save it as UTF-8, or name its "
+            "encoding, which for Excel is often ",
+            option("encoding", "cp1252"),
+        ) from error
     except _DAMAGED as error:
         raise DataError(f"cannot read {path}: ", wording_of(error)) from error
 

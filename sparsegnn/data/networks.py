@@ -101,10 +101,7 @@ def _attributes(rows: list[dict[Any, Any]], defaults: Any) -> dict[str, list[Any
 
 def _as_multigraph(content: bytes, encoding: str | None) -> str:
     """networkx refuses a repeated edge unless the file announces it, which few do."""
-    try:
-        text = content.decode(encoding or "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("latin-1")  # the encoding that GML prescribes
+    text = content.decode(encoding or "utf-8-sig")
     return re.sub(r"(?m)^\s*graph\s*\[", "graph [ multigraph 1 ", text, count=1)
 
 

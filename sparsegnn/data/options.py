@@ -37,7 +37,7 @@ class TableOptions:
         split_by_time: A node column of dates or numbers. The oldest 60% train, and the newest 20% test.
         unlabelled: The labels that mean "no label", beside an empty cell. "" keeps every value as a class.
         bipartite: Whether sources and targets are different kinds of node, each with ids of its own.
-        encoding: The encoding of text files, such as "cp1250". Default: UTF-8, UTF-16 or Windows-1252.
+        encoding: The encoding of text files, such as Excel's "cp1252". Default: UTF-8 or UTF-16.
         types: From node column to "number", "category" or "vector". Kept as a tuple of pairs.
 
     >>> TableOptions(label="topic", directed=True).updated(TableOptions(label="genre")).given()

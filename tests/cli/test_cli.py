@@ -53,7 +53,8 @@ def test_json_is_alone_on_stdout(run):
 @pytest.mark.parametrize("command", ["train", "predict", "info"])
 def test_every_command_has_a_flag_for_every_table_option(command):
     flags = {flag for option in typer.main.get_command(app).commands[command].params for flag in option.opts}
-    assert flags >= {f"--{field.name}" for field in fields(TableOptions)}
+    names = {field.name.replace("_", "-") for field in fields(TableOptions)} - {"types"} | {"type"}
+    assert flags >= {f"--{name}" for name in names}
 
 
 def test_info(run, tmp_path):

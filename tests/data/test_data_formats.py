@@ -65,22 +65,21 @@ def test_a_tsv_may_still_quote_a_line_break(tables):
 
 
 @pytest.mark.parametrize("padding", [0, 3000])
-def test_windows_1252_is_read(tables, padding):
+def test_windows_1252_is_read_with_the_option_that_the_error_names(tables, padding):
     rows = "".join(f"p{row},1,y\n" for row in range(padding))
-    dataset = tables(PATH, f"id,fee,label\n{rows}a,£5,España\nb,£7,y\nc,£5,y\nd,£7,y\n".encode("cp1252"))
-    assert (
-        labels(dataset)["a"] == "España" and features(dataset) == ["fee"] and said(dataset, "read as cp1252")
-    )
+    content = f"id,fee,label\n{rows}a,£5,España\nb,£7,y\nc,£5,y\nd,£7,y\n".encode("cp1252")
+    with pytest.raises(DataError, match=r"not utf-8 text near .*5,Espa.*encoding='cp1252'"):
+        tables(PATH, content)
+    dataset = tables(PATH, content, encoding="cp1252")
+    assert labels(dataset)["a"] == "España" and features(dataset) == ["fee"]
 
 
-def test_another_encoding_is_named_and_remembered(tables):
-    text = LABELS.replace("x", "Москва").replace("y", "Казань").replace("\n", f",{'plain words ' * 9}\n")
-    with pytest.raises(DataError, match="name its encoding with encoding="):
-        tables(PATH, text.encode("cp1251"))
+def test_an_encoding_applies_to_its_own_files_and_not_to_marked_ones(tables):
+    text = LABELS.replace("x", "Москва").replace("y", "Казань")
     dataset = tables(PATH, text.encode("cp1251"), encoding="cp1251")
     assert dataset.class_names == ["Казань", "Москва"]
-    for newer in text.encode("cp1251"), text.encode():
-        assert tables(PATH, newer, dataset.encoding).data.y.tolist() == [1, 0, 1, 0]
+    assert tables(PATH, text.encode("utf-8-sig"), encoding="cp1251").class_names == dataset.class_names
+    assert tables(PATH, text.encode(), dataset.encoding).data.y.tolist() == [1, 0, 1, 0]
     with pytest.raises(DataError, match="unknown encoding: cp9"):
         tables(encoding="cp9")
     with pytest.raises(DataError, match="not utf-8 text"):

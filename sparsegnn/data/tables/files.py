@@ -105,7 +105,7 @@ def _from_file(path: Path, role: str, request: Request, hints: Hints) -> Table:
     if found == "Excel":
         notes: list[str] = []
         content = partial(io.BytesIO, sheet_as_csv(path, role, notes))
-        table = read_text(path, content, hints._replace(separator=","), "utf-8", None)
+        table = read_text(path, content, hints._replace(separator=","), None)
         table.notes += notes
         return table
     if found == "folder":
@@ -117,5 +117,4 @@ def _from_file(path: Path, role: str, request: Request, hints: Hints) -> Table:
             f"it is in {found} format, which sparsegnn does not read; save it as CSV, Parquet or .xlsx, "
             "or a whole graph as GraphML, GML, GEXF, .npz or .mtx"
         )
-    encoding = request.options.encoding
-    return read_text(path, partial(open_bytes, path), hints, encoding, request.remembered("text_encoding"))
+    return read_text(path, partial(open_bytes, path), hints, request.options.encoding)

@@ -91,7 +91,6 @@ def _how_it_was_read(
     """The part of the encoding that lets a newer graph be read without options."""
     encoding: dict[str, Any] = {
         "columns": dict(edges.columns),
-        "text_encoding": request.options.encoding or request.remembered("text_encoding"),
         "decimal": request.options.decimal or request.remembered("decimal"),
     }
     for number, (table, column) in enumerate(keyed):

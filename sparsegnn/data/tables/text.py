@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from sparsegnn.data.errors import DataError, option
+from sparsegnn.data.errors import DataError
 from sparsegnn.data.limits import MAX_DENSE_BYTES, MAX_ROW_BYTES
 from sparsegnn.data.tables.layout import (
     BLANKS,
@@ -35,45 +35,11 @@ FREE_TEXT = 2**24  # the characters of comments and empty lines, beyond 16 for e
 Opener = Callable[[], Any]
 
 
-def read_text(path: Path, opener: Opener, hints: Hints, encoding: str | None, earlier: str | None) -> Table:
-    """The table in the bytes that `opener` streams. Text that is not Unicode may be in the `earlier` encoding."""
+def read_text(path: Path, opener: Opener, hints: Hints, encoding: str | None) -> Table:
+    """The table in the bytes that `opener` streams. They are Unicode, unless `encoding` names another."""
     with opener() as file:
-        unicode = json.detect_encoding(file.read(4))
-    try:
-        return _read(path, opener, hints, encoding if encoding and unicode == "utf-8" else unicode)
-    except UnicodeError as error:
-        other = None if encoding or unicode != "utf-8" else earlier or _western(error)
-        if other is None:
-            raise _undecodable(error) from error
-    try:
-        table = _read(path, opener, hints, other)
-    except UnicodeError as error:
-        raise _undecodable(error) from error
-    table.notes.append(f"{path.name}: not UTF-8, so read as {other}")
-    return table
-
-
-def _western(error: Any) -> str | None:
-    """Windows-1252, if the cells that are not ASCII read well in it, and no earlier one was UTF-8."""
-    from charset_normalizer import from_bytes
-
-    if not error.object[: error.start].isascii():
-        return None
-    cells = [cell for cell in re.split(rb"[,;|\t\r\n]", error.object) if not cell.isascii()]
-    # Cells such as "£5" score up to 0.6 for mess, and those of other alphabets from 1.
-    match = from_bytes(b" ".join(cells), cp_isolation=["cp1252"], threshold=0.8).best()
-    return None if match is None else match.encoding
-
-
-def _undecodable(error: Any) -> DataError:
-    near = ""
-    if isinstance(error, UnicodeDecodeError):
-        near = error.object[max(error.start - 20, 0) : error.end + 20].decode(errors="replace")
-    problem = f"it is not {getattr(error, 'encoding', 'such')} text near {near!r}"
-    return DataError(problem, "; save it as UTF-8, or name its encoding with ", option("encoding", ...))
-
-
-def _read(path: Path, opener: Opener, hints: Hints, encoding: str) -> Table:
+        marked = json.detect_encoding(file.read(4))
+    encoding = encoding if encoding and marked == "utf-8" else marked  # a byte-order mark outranks the option
     start = next(_blocks(opener, encoding, 0, BLOCK), "")
     layout = find_layout(io.StringIO(start).readlines(BLOCK)[:SAMPLE_LINES], hints)
     names = layout.names or [str(position) for position in range(layout.width)]
