@@ -66,7 +66,7 @@ class Printer:
         metric = result.metric
         runs = len(result.runs)
         of_best = ", in the best run" if runs > 1 else ""
-        if result.settings.model == "auto":
+        if result.settings.model == "auto" and result.outcome.members:
             self.line("Chosen", f"on validation{of_best}:")
             for name, weight in result.outcome.members:
                 self.line("", f"{weight:4.0%}  {name}")
@@ -101,7 +101,9 @@ class Printer:
             )
             self.line("", "the model was chosen on the validation nodes, so expect a little less on others")
         else:
-            deviation = f" ± {shown(result.test_std, metric)} over {runs} runs" if runs > 1 else ""
+            scored = sum(not math.isnan(score) for score in result.scores)
+            over = f"{runs} runs" if scored == runs else f"the {scored} of {runs} runs that have one"
+            deviation = f" ± {shown(result.test_std, metric)} over {over}" if runs > 1 else ""
             score = f"test {TITLES[metric]} {shown(result.test, metric)}{deviation} (validation {validation})"
             self.line("Result", score, "bold")
         self.warnings(result.warnings)

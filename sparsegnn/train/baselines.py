@@ -15,7 +15,6 @@ from sparsegnn.train.judge import Judge
 from sparsegnn.train.model import NodeClassifier
 from sparsegnn.train.propagation import Propagation
 from sparsegnn.train.recipes import Recipe
-from sparsegnn.train.training_graph import class_prior
 from sparsegnn.train.views import PIECE_NUMBERS
 
 TITLES = {"label_propagation": "label propagation", "features_only": "logistic regression on the features"}
@@ -29,8 +28,7 @@ FEWEST_SAMPLED = 20_000  # nodes
 
 def label_propagation(propagation: Propagation, judge: Judge) -> Vote:
     """Label propagation with the best of `ALPHAS`."""
-    prior = class_prior(judge.train_labels, judge.classes)
-    answers = propagation.of_labels(judge.train_labels, prior, ALPHAS, judge.val_nodes)
+    answers = propagation.of_labels(judge.train_labels, judge.prior, ALPHAS, judge.val_nodes)
     return Vote(None, alpha=ALPHAS[max(range(len(ALPHAS)), key=lambda place: _merit(answers[place], judge))])
 
 
@@ -44,7 +42,7 @@ def logistic_regression(data: Data, judge: Judge) -> NodeClassifier:
         )
     x = sparsify(model.inputs(finite_rows(data.x, nodes), in_place=True))
     weight = torch.zeros(data.x.shape[1], judge.classes, dtype=torch.float32, requires_grad=True)
-    bias = class_prior(judge.train_labels, judge.classes).log().requires_grad_()
+    bias = judge.prior.log().requires_grad_()
     tried = []
     for penalty in PENALTIES:
         _minimise(x, judge.train_labels[nodes], weight, bias, penalty / len(nodes))

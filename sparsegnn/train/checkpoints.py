@@ -23,7 +23,7 @@ from sparsegnn.train.storage import read_run, write_tensors
 from sparsegnn.train.trainer import Epoch
 from sparsegnn.train.trials import Outcome, Trial
 
-# Version 1 has no checksum, and no hash of the ids and class names. Versions 1 and 2 have no outcomes and no hash
+# Version 1 has no checksum, and no hash of the ids and class names. Versions 1 and 2 have no outcomes, metric or hash
 # of the edge statistics, and keep the weights of the best trial alone.
 CHECKPOINT_VERSION = 3
 
@@ -64,7 +64,13 @@ def trials_json(state: State) -> str:
     trials = [vars(trial) | {"recipe": asdict(trial.recipe)} for trial in state.trials]
     outcomes = [vars(outcome) for outcome in state.outcomes]
     return json.dumps(
-        {"version": CHECKPOINT_VERSION, "job": state.request, "trials": trials, "outcomes": outcomes}
+        {
+            "version": CHECKPOINT_VERSION,
+            "job": state.request,
+            "metric": state.metric,
+            "trials": trials,
+            "outcomes": outcomes,
+        }
     )
 
 
@@ -74,9 +80,11 @@ def _parse_trials(header: dict[str, Any], request: dict[str, Any], dataset: Data
         history = [Epoch(*epoch) for epoch in trial["history"]]
         state.trials.append(Trial(**trial | {"recipe": Recipe(**trial["recipe"]), "history": history}))
     if header["version"] < 3:
+        state.metric = _metric_before_version_3(dataset, request)
         state.outcomes = _outcomes_of_trials(state.trials, len(dataset.class_names))
         state.request |= {name: request[name] for name in request.keys() & {"statistics"}}
         return state
+    state.metric = header["metric"]
     for stored in header["outcomes"]:
         outcome = Outcome(**stored)
         outcome.scores = Scores(*outcome.scores)
@@ -85,6 +93,15 @@ def _parse_trials(header: dict[str, Any], request: dict[str, Any], dataset: Data
         outcome.label_free = outcome.label_free and Scores(*outcome.label_free)
         state.outcomes.append(outcome)
     return state
+
+
+def _metric_before_version_3(dataset: Dataset, request: dict[str, Any]) -> str:
+    """Such a job goes on with the metric of the scores that it has."""
+    splits = [dataset.split(run, request["seed"]) for run in range(request["runs"])]
+    both = all(
+        len(dataset.data.y[mask].unique()) == 2 for split in splits for mask in (split.val, split.test)
+    )
+    return "roc_auc" if both and len(dataset.class_names) == 2 else "accuracy"
 
 
 def _outcomes_of_trials(trials: list[Trial], classes: int) -> list[Outcome]:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple, cast
 
 import torch
@@ -15,8 +15,8 @@ from sparsegnn.train.model import NodeClassifier
 from sparsegnn.train.propagation import Propagation
 from sparsegnn.train.training_graph import TrainingGraph
 
-FOLDS = 5  # the training nodes are answered in as many passes, each of which hides their own labels
 REACH = 2  # hops from the training graph's nodes, within which a new node is answered with labels
+LEAST_LABEL_SUPPLY = 0.1  # of training's; with fewer stored labels in a graph, none is used
 
 Runner = Callable[[NodeClassifier, Data, Tensor | None], Tensor]  # as `NodeClassifier.run`
 
@@ -101,8 +101,9 @@ class Ensemble(torch.nn.Module):
     def forward(self, x: Tensor | None, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         """The log-probabilities [N, classes] of every node.
 
-        The training labels are used if this is the training graph, give or take some edges and noise in x, with
-        its nodes in the same order. Any other graph gets `label_free`. `predict` matches nodes by id instead.
+        The training labels are used if the features, or without them the edges, show that the nodes are the training
+        graph's in the same order; new ones may follow. Any other graph gets `label_free`. `predict` matches nodes
+        by id instead.
 
         Args:
             x: [N, F] features as they were given to `fit`, or None if there were none.
@@ -113,12 +114,17 @@ class Ensemble(torch.nn.Module):
         if x is None and isinstance(inputs, Scaling):
             raise ValueError(f"this model needs x with {inputs.width} features")
         trained_nodes = len(self.known.labels)
-        largest = int(edge_index.max()) if x is None and edge_index.numel() else -1
-        nodes = max(trained_nodes, largest + 1) if x is None else len(x)
+        listed = (
+            len(x) if x is not None else int(edge_index.max()) + 1 if edge_index.numel() else trained_nodes
+        )
+        nodes = listed if x is not None else max(listed, trained_nodes)  # the last ones may have no edge
         data = Data(x=x, edge_index=edge_index, edge_weight=edge_weight, num_nodes=nodes)
         places = torch.arange(nodes, device=edge_index.device)
-        same = nodes == trained_nodes and False not in self.known.agrees(data, places)
-        data.places = places if same else torch.full_like(places, -1)
+        data.places = places.where(places < trained_nodes, -1)
+        recognised = self.known.recognises(data, data.places)
+        if not (listed == trained_nodes if recognised is None else recognised):
+            data.num_nodes = listed
+            data.places = places.new_full((listed,), -1)
         return self.run(data, NodeClassifier.run, edge_index.device)
 
     def run(self, data: Data, runner: Runner, device: torch.device) -> Tensor:
@@ -146,12 +152,7 @@ class Ensemble(torch.nn.Module):
             if not self.label_free:
                 raise ValueError("this model knows nodes by their ids, and these are other nodes")
             return answer(self.label_free, labels)
-        out = answer(self.votes, labels)
-        ranks = (self.known.labels >= 0).cumsum(0).to(labels.device)
-        folds = (ranks[data.places] % FOLDS).where(labels >= 0, -1)
-        for fold in range(FOLDS):
-            if (hidden := folds == fold).any():
-                out = answer(self.votes, labels.where(~hidden, -1)).where(hidden[:, None], out)
+        out = self.known.without_own_labels(partial(answer, self.votes), data.places)
         if self.label_free and not near.all():
             out = out.where(near[:, None], answer(self.label_free, labels))
         return out
@@ -163,10 +164,14 @@ class Ensemble(torch.nn.Module):
             data.statistics = self.known.statistics_for(data)
         return data
 
-    @staticmethod
-    def near_known(data: Data) -> Tensor:
-        """bool [N]: the nodes that were in the training graph, or are within `REACH` hops of one that was."""
+    def near_known(self, data: Data) -> Tensor:
+        """bool [N]: the nodes that `votes` answer for, which are within `REACH` hops of the training graph's.
+
+        There are none if the graph has kept too few of the nodes whose labels are stored.
+        """
         near = data.places >= 0
+        if self.label_free and self.known.label_supply(data.places) < LEAST_LABEL_SUPPLY:
+            return torch.zeros_like(near)
         for _ in range(0 if near.all() else REACH):
             near = near.index_fill(0, data.edge_index[:, near[data.edge_index].any(0)].flatten().long(), True)
         return near

@@ -1,10 +1,8 @@
 """The loop over runs, recipes and epochs."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,9 +11,9 @@ from sparsegnn.data import Dataset, Split
 from sparsegnn.data.errors import option
 from sparsegnn.kernels import backend_for
 from sparsegnn.train import devices, ranks
-from sparsegnn.train.ensemble import Ensemble, Vote
+from sparsegnn.train.ensemble import Ensemble
 from sparsegnn.train.features import SPARSE_WIDTH
-from sparsegnn.train.judge import Judge, choose_metric
+from sparsegnn.train.judge import Judge, choose_metric, mean_score
 from sparsegnn.train.labelling import graph_of, logits_of
 from sparsegnn.train.model import NodeClassifier
 from sparsegnn.train.propagation import Propagation
@@ -40,6 +38,7 @@ class State:
     """All that a job has done so far, which is what a checkpoint holds."""
 
     request: dict[str, Any] = field(default_factory=dict)  # the settings, and hashes of the data
+    metric: str = ""  # of all the scores below
     trials: list[Trial] = field(default_factory=list)
     outcomes: list[Outcome] = field(default_factory=list)  # of the runs that have ended
     kept: dict[int, Weights] = field(
@@ -81,10 +80,11 @@ class Job:
         self.sampled = settings.batch_size is not None
         self.graph = graph_of(dataset)
         self.logits: dict[int, torch.Tensor] = {}  # by trial, of the kept weights that this call trained
-        self.model: NodeClassifier | Ensemble | None = (
-            state.saved
-        )  # of the best run, if this call has seen it
-        self.metric = choose_metric(dataset, [self._split(run) for run in range(settings.runs)])
+        self.model = state.saved  # of the best run, if this call has seen it
+        state.metric = state.metric or choose_metric(
+            dataset, [self._split(run) for run in range(settings.runs)]
+        )
+        self.metric = state.metric
         self.sizes = devices.Sizes.of(dataset.data, len(dataset.class_names))
         traits = Traits(dataset.name, is_directed(self.graph.edge_index), self.sizes.dense >= SPARSE_WIDTH)
         recipes = _recipes_for_weights(settings.recipes(traits), dataset)
@@ -97,18 +97,21 @@ class Job:
     def run(self) -> Result:
         """Train the remaining trials. After Ctrl-C, the result is the best so far and is marked `interrupted`."""
         state = self.state
-        interrupted = False
         try:
             for run in self._unfinished_runs():
                 for trial in self._unfinished_trials(run):
                     self._train(trial)
                 self._end_run(run)
+            return self._result(interrupted=False)
         except KeyboardInterrupt:
-            interrupted = True
             if not state.outcomes and state.kept:  # later, a half-trained run would only drag the mean down
                 self._end_run(state.trials[min(state.kept)].run)
             if not state.outcomes:
                 raise
+            return self._result(interrupted=True)
+
+    def _result(self, interrupted: bool) -> Result:
+        state = self.state
         if not state.outcomes:
             raise TrainError(
                 "the loss was not finite in the first epoch; check the features, or lower ", option("lr")
@@ -130,7 +133,7 @@ class Job:
             dataset=self.dataset,
             settings=self.settings,
             metric=self.metric,
-            majority=statistics.fmean(self._judge(outcome.run).majority() for outcome in state.outcomes),
+            majority=mean_score(self._judge(outcome.run).majority() for outcome in state.outcomes),
             backend=backend_for(self.device).name,
             interrupted=interrupted,
         )
@@ -169,35 +172,13 @@ class Job:
         places = self._kept(run)
         models = [self._restored(place, judge) for place in places]
         logits = [self.logits[place] for place in places]
-        selection = Selection(self.graph, judge, self._propagation, models, logits)
-        first = 0
-        least_accuracy = 0.0
+        propagation = Propagation(self.graph, torch.device("cpu") if self.sampled else self.device)
+        selection = Selection(self.graph, judge, propagation, models, logits)
         if self.settings.model == "auto":
-            votes, label_free = selection.best_votes(
-                use_labels=self.settings.overrides.get("label_rate") != 0
+            return selection.best_ensemble(
+                run, places, use_labels=self.settings.overrides.get("label_rate") != 0
             )
-            first = max(range(len(places)), key=lambda model: self.state.trials[places[model]].validation_key)
-            first = next(
-                (vote.model for vote in votes if vote.model is not None and vote.model < len(models)), first
-            )
-            least_accuracy = max(scores.val for scores in selection.baseline_scores.values())
-        else:
-            votes = [Vote(0)]
-            label_free = [Vote(place) for place, model in enumerate(models) if not model.knows_nodes]
-        is_single = self.settings.model != "auto" and len(models) == 1 and not models[0].recipe.has_context
-        answer = logits[0] if is_single else selection.answer(votes)
-        offsets = judge.offsets(answer[judge.val_nodes], least_accuracy)
-        weights = offsets.double().exp().tolist()
-        outcome = Outcome(
-            run, places[first], judge.scores(answer, offsets), weights, selection.baseline_scores
-        )
-        if is_single:
-            return outcome, models[0]
-        ensemble = selection.ensemble(votes, label_free, first)
-        outcome.members = [(vote.name(selection.models), vote.weight) for vote in votes]
-        if label_free and ensemble.knows_nodes:
-            outcome.label_free = selection.scores(label_free)
-        return outcome, ensemble
+        return selection.named_model(run, places)
 
     def _kept(self, run: int) -> list[int]:
         return sorted(place for place in self.state.kept if self.state.trials[place].run == run)
@@ -211,10 +192,6 @@ class Job:
                 model, self.graph, self.device, piecewise=self.sampled, labels=judge.train_labels
             )
         return model
-
-    @cached_property
-    def _propagation(self) -> Propagation:
-        return Propagation(self.graph, torch.device("cpu") if self.sampled else self.device)
 
     def _affordable_epochs(self, recipe: Recipe, run: int) -> int:
         """The budget is spent in estimated time, so a seed tries the same recipes on any machine."""

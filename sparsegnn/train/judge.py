@@ -1,6 +1,8 @@
 """How a run is scored, and the class weights that keep rare classes in its predictions."""
 
 import math
+import statistics
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -25,8 +27,14 @@ class Scores(NamedTuple):
     test: float
 
 
+def mean_score(scores: Iterable[float]) -> float:
+    """The mean of those `scores` that are defined, or NaN if none is."""
+    defined = [score for score in scores if not math.isnan(score)]
+    return statistics.fmean(defined) if defined else math.nan
+
+
 def choose_metric(dataset: Dataset, splits: list[Split]) -> str:
-    """ROC AUC for two classes, macro F1 if one of more classes dominates, else accuracy. Test labels have no say."""
+    """ROC AUC for two classes, macro F1 if one of more classes dominates, else accuracy."""
     y = dataset.data.y
     if len(y[y >= 0].unique()) < 2:
         raise TrainError(
@@ -60,6 +68,7 @@ class Judge:
         self.val_labels = y[self.val_nodes]
         self._test_labels = y[self.test_nodes]
         self.counts = y[split.train].bincount(minlength=classes)
+        self.prior = (self.counts + 0.5).float() / (self.counts + 0.5).float().sum()  # never 0
 
     def validation(self, val_logits: Tensor) -> float:
         """The score of the validation nodes' logits [n, classes]. Macro F1 is at its best class weights."""

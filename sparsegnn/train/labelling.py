@@ -3,7 +3,7 @@
 import copy
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from typing import Any
 
@@ -20,9 +20,10 @@ from sparsegnn.train.features import Scaling
 from sparsegnn.train.model import NodeClassifier
 from sparsegnn.train.recipes import ResultWarning, TrainError
 from sparsegnn.train.saved_run import SavedRun
-from sparsegnn.train.tables import prediction_table
+from sparsegnn.train.tables import decide, prediction_table
 from sparsegnn.train.views import infer
 
+FEW_LABELS = 0.5  # of training's supply
 MEMORY_HINT = "free some, or use a larger machine"
 TABLE_KEYWORDS = tuple(field.name for field in fields(TableOptions))
 
@@ -58,10 +59,10 @@ def logits_of(model: NodeClassifier | Ensemble, graph: Data, device: torch.devic
 def newer_dataset(saved: SavedRun, data: Any, options: TableOptions) -> Dataset:
     """`data`, or else the files that were trained on, encoded as in training."""
     if data is None:
-        if saved.source is None:
+        if saved.origin is None:
             raise TrainError("this run was trained on a graph in memory, so name the graph to label")
-        data = saved.source
-        options = saved.options.updated(options)
+        data, trained_options = saved.origin
+        options = trained_options.updated(options)
     return devices.on_host(read(data, options, saved.encoding))
 
 
@@ -90,9 +91,12 @@ def label(saved: SavedRun, dataset: Dataset, device: torch.device, expect_unchan
     sizes = devices.Sizes.of(graph, len(saved.classes))
     needed = max(devices.full_batch_bytes(member.recipe, sizes) for member in members)
     logits = logits_of(model.to(device), graph, device, saved.sampled or needed > devices.free_bytes(device))
-    table = prediction_table(
-        dataset, logits, saved.classes, saved.class_weights, saved.parts if unchanged else None
-    )
+    predicted = decide(logits, saved.class_weights)
+    if isinstance(model, Ensemble) and saved.label_free_weights is not None:
+        near = model.near_known(graph)
+        predicted = predicted.where(near, decide(logits, saved.label_free_weights))
+        doubts += _doubts_about_labels(near, model.known.label_supply(graph.places))
+    table = prediction_table(dataset, logits, predicted, saved.classes, saved.parts if unchanged else None)
     table.attrs |= {"notes": notes, "warnings": doubts}
     return table
 
@@ -109,13 +113,16 @@ def _match_nodes(
     """Set `graph.places`, and say what becomes of the nodes that are new."""
     model = saved.model
     graph.places = torch.tensor(pd.Index(ids).get_indexer(list(map(str, dataset.node_ids.tolist()))))
-    if isinstance(model, Ensemble) and model.knows_nodes and _are_row_numbers(ids):
-        features, edges = model.known.agrees(graph, graph.places)
-        if (edges if features is None else features) is False:
+    if isinstance(model, Ensemble) and model.knows_nodes and _are_numbers(ids) and (graph.places >= 0).any():
+        recognised = model.known.recognises(graph, graph.places)
+        if recognised is None:  # a bare `Data` has only positions, which prove nothing
+            recognised = dataset.kind != "data" or graph.num_nodes == len(ids)
+        if not recognised:
             graph.places.fill_(-1)
+            evidence = "edges" if graph.x is None else "features"
             doubts.append(
-                f"the ids only count the nodes, and the {'edges' if features is None else 'features'} do not "
-                "match the training graph's under them, so every node is taken as new"
+                f"the ids are numbers that the training graph had too, but the {evidence} under them do not match "
+                "it, so every node is taken as new"
             )
     new = int((graph.places < 0).sum())
     has_label_free = isinstance(model, Ensemble) and model.label_free
@@ -126,19 +133,25 @@ def _match_nodes(
         )
     if new:
         notes.append(f"nodes that were not in the training graph: {new:,}")
-    if has_label_free and model.knows_nodes and (far := int((~Ensemble.near_known(graph)).sum())):
-        doubts.append(
-            f"{far:,} of the {graph.num_nodes:,} nodes are far from any node of the training graph, so the "
-            "label-free model answers for them; see label_free in the run's summary for its scores"
+
+
+def _doubts_about_labels(near: Tensor, label_supply: float) -> Iterator[str]:
+    if far := int((~near).sum()):
+        yield (
+            f"{far:,} of the {len(near):,} nodes are out of reach of the training labels, so the label-free model "
+            "answers for them; see label_free in the run's summary for its scores"
+        )
+    if near.any() and label_supply < FEW_LABELS:
+        yield (
+            f"this graph has only {label_supply:.0%} as many of the training labels per node as the training graph, "
+            "so expect lower scores; keep the training nodes in it"
         )
 
 
-def _are_row_numbers(ids: list[str]) -> bool:
-    """Whether the ids count from 0 or 1, perhaps after a prefix. Any other graph is likely to have them too."""
+def _are_numbers(ids: list[str]) -> bool:
+    """Whether the ids are numbers, perhaps after a prefix. Another graph may well use them for other nodes."""
     start = len(os.path.commonprefix(ids).rstrip("0123456789"))  # noqa: RUF071 - these are not paths
-    if not all(name[start:].isdecimal() and len(name) - start < 19 for name in ids):
-        return False
-    return max(int(name[start:]) for name in ids) <= len(ids)
+    return all(name[start:].isdecimal() for name in ids)
 
 
 @torch.no_grad()

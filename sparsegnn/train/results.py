@@ -12,17 +12,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from sparsegnn.data import Dataset, Split, TableOptions
+from sparsegnn.data import Dataset, Split
 from sparsegnn.data.summary import describe
 from sparsegnn.train import devices, labelling
 from sparsegnn.train.doubts import doubts_about
 from sparsegnn.train.ensemble import Ensemble, members_of
 from sparsegnn.train.features import one_hot
-from sparsegnn.train.judge import Scores
+from sparsegnn.train.judge import Scores, mean_score
 from sparsegnn.train.metrics import average_precision, class_counts
 from sparsegnn.train.model import NodeClassifier
 from sparsegnn.train.recipes import Settings
-from sparsegnn.train.saved_run import SavedRun, fingerprint, ids_to_keep
+from sparsegnn.train.saved_run import SavedRun, fingerprint, ids_to_keep, origin_of
 from sparsegnn.train.tables import PARTS, decide, prediction_table
 from sparsegnn.train.trainer import Epoch
 from sparsegnn.train.trials import Outcome, Trial
@@ -73,13 +73,14 @@ class Result:
 
     @property
     def test(self) -> float:
-        """The mean test score over the runs, from 0 to 1."""
-        return statistics.fmean(self.scores)
+        """The mean test score over the runs that have one, from 0 to 1."""
+        return mean_score(self.scores)
 
     @property
     def test_std(self) -> float:
         """The sample standard deviation of `scores`, or 0 for a single run."""
-        return float(np.std(self.scores, ddof=1)) if len(self.outcomes) > 1 else 0.0
+        defined = [score for score in self.scores if not math.isnan(score)]
+        return statistics.stdev(defined) if len(defined) > 1 else 0.0
 
     @property
     def val(self) -> float:
@@ -91,7 +92,7 @@ class Result:
         """The mean `val` and `test` scores of "label_propagation" and, if there are features, "features_only"."""
         scored = [outcome.baselines for outcome in self.outcomes if outcome.baselines]
         return {
-            name: Scores(*map(statistics.fmean, zip(*(run[name] for run in scored), strict=True)))
+            name: Scores(*map(mean_score, zip(*(run[name] for run in scored), strict=True)))
             for name in self.outcome.baselines
         }
 
@@ -118,14 +119,16 @@ class Result:
     @cached_property
     def predictions(self) -> pd.DataFrame:
         """A row per node: id, prediction, confidence, label, split, and each class's probability as p_CLASS."""
-        dataset = self.dataset
         return prediction_table(
-            dataset, self.logits, dataset.class_names, self.outcome.class_weights, self.parts
+            self.dataset, self.logits, self.predicted, self.dataset.class_names, self.parts
         )
 
     @cached_property
     def embeddings(self) -> np.ndarray:
-        """[N, F], in the order of `predictions`: the input of the last layer of the network of `best`."""
+        """[N, F], in the order of `predictions`: the input of the last layer of the network of `best`.
+
+        No node's row rests on its own label.
+        """
         return self.embed(torch.arange(len(self.logits))).numpy()
 
     @property
@@ -193,12 +196,23 @@ class Result:
     def embed(self, nodes: Tensor) -> Tensor:
         """The rows of `embeddings` for `nodes` [n], without computing or keeping the others' last layer."""
         graph = labelling.graph_of(self.dataset)
-        labels = self.model.known.labels if isinstance(self.model, Ensemble) else None
         first = members_of(self.model)[0]
         piecewise = self.settings.batch_size is not None
-        return infer(
-            first, graph, first.edge_unit.device, piecewise=piecewise, labels=labels, nodes=nodes, embed=True
-        )
+
+        def rows(labels: Tensor | None) -> Tensor:
+            return infer(
+                first,
+                graph,
+                first.edge_unit.device,
+                piecewise=piecewise,
+                labels=labels,
+                nodes=nodes,
+                embed=True,
+            )
+
+        if isinstance(self.model, Ensemble) and first.recipe.label_rate:
+            return self.model.known.without_own_labels(rows, graph.places, nodes)
+        return rows(None)
 
     def predict(self, data: Any = None, **tables: Any) -> pd.DataFrame:
         """Label a newer graph, as `sparsegnn.predict` does with a saved run. With no arguments, `predictions`.
@@ -214,9 +228,9 @@ class Result:
             model=copy.deepcopy(self.model),
             classes=dataset.class_names,
             class_weights=self.outcome.class_weights,
+            label_free_weights=self.outcome.label_free_weights,
             encoding=dataset.encoding,
-            source=dataset.origin and dataset.origin["source"],  # type: ignore[arg-type]
-            options=TableOptions(**(dataset.origin or {}).get("options", {})),
+            origin=origin_of(dataset.origin),
             fingerprint=fingerprint(dataset),
             sampled=self.settings.batch_size is not None,
             parts=self.parts,

@@ -1,6 +1,7 @@
 """A trained model, with all that it takes to label a graph in the user's own terms."""
 
 import hashlib
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +21,9 @@ class SavedRun:
     model: NodeClassifier | Ensemble
     classes: list[str]
     class_weights: list[float]
+    label_free_weights: list[float] | None  # for the nodes that the label-free model answers for
     encoding: dict[str, Any]
-    source: str | None  # of the training graph, unless that was in memory
-    options: TableOptions  # with which it was read
+    origin: tuple[str, TableOptions] | None  # how the training graph was read, unless that was in memory
     fingerprint: str
     sampled: bool  # it was trained in mini-batches
     parts: Tensor  # [N], each training-graph node's place in the split
@@ -31,6 +32,11 @@ class SavedRun:
     def was_trained_on(self, dataset: Dataset) -> bool:
         """Whether `dataset` has the edges, labels, features and splits of the training graph."""
         return any(self.fingerprint == fingerprint(dataset, sampled) for sampled in (True, False))
+
+
+def origin_of(origin: dict[str, Any] | None) -> tuple[str, TableOptions] | None:
+    """The source and the options in a dataset's `origin`."""
+    return None if origin is None else (os.fspath(origin["source"]), TableOptions(**origin["options"]))
 
 
 def fingerprint(dataset: Dataset, sampled: bool = False) -> str:

@@ -18,7 +18,8 @@ from sparsegnn.train.features import one_hot
 from sparsegnn.train.judge import Judge, Scores
 from sparsegnn.train.model import NodeClassifier
 from sparsegnn.train.propagation import Propagation
-from sparsegnn.train.training_graph import TrainingGraph, class_prior
+from sparsegnn.train.training_graph import TrainingGraph
+from sparsegnn.train.trials import Outcome
 
 ROUNDS = 10  # of the greedy choice; a vote's weight is a multiple of one over this
 FIRST_ROUNDS = 3  # go to the best candidates, one each, which steadies a choice made on few nodes
@@ -51,7 +52,7 @@ class Selection:
         self.propagation = propagation
         self.models = list(models)
         self.logits = list(logits)
-        self.prior = class_prior(judge.train_labels, judge.classes)
+        self.prior = judge.prior
         self.baselines = {"label_propagation": baselines.label_propagation(propagation, judge)}
         if data.x is not None:
             self.baselines["features_only"] = Vote(len(self.models))
@@ -72,7 +73,53 @@ class Selection:
         """The scores of `votes`."""
         return self.judge.scores(self.answer(votes))
 
-    def best_votes(self, use_labels: bool) -> tuple[list[Vote], list[Vote]]:
+    def named_model(self, run: int, trials: list[int]) -> tuple[Outcome, NodeClassifier | Ensemble]:
+        """The first model as it is. `trials` are the models' places in the job.
+
+        One that reads more than the features becomes an ensemble of one vote, which holds what it reads.
+        """
+        trained = self.models[: len(trials)]
+        if len(trained) == 1 and not trained[0].recipe.has_context:
+            return Outcome(run, trials[0], *self._decided(self.logits[0]), self.baseline_scores), trained[0]
+        label_free = [Vote(place) for place, model in enumerate(trained) if not model.knows_nodes]
+        return self._concluded(run, trials, 0, [Vote(0)], label_free)
+
+    def best_ensemble(self, run: int, trials: list[int], use_labels: bool) -> tuple[Outcome, Ensemble]:
+        """The best mix of the models and the baselines. `trials` are the models' places in the job."""
+        votes, label_free = self._best_votes(use_labels)
+        networks = [vote.model for vote in votes if vote.model is not None and vote.model < len(trials)]
+        first = (
+            networks[0]
+            if networks
+            else max(range(len(trials)), key=lambda model: self.scores([Vote(model)]).val)
+        )
+        least_accuracy = max(scores.val for scores in self.baseline_scores.values())
+        return self._concluded(run, trials, first, votes, label_free, least_accuracy)
+
+    def _concluded(
+        self,
+        run: int,
+        trials: list[int],
+        first: int,
+        votes: list[Vote],
+        label_free: list[Vote],
+        least_accuracy: float = 0.0,
+    ) -> tuple[Outcome, Ensemble]:
+        ensemble = self._ensemble(votes, label_free, first)
+        outcome = Outcome(
+            run, trials[first], *self._decided(self.answer(votes), least_accuracy), self.baseline_scores
+        )
+        outcome.members = [(vote.name(self.models), vote.weight) for vote in votes]
+        if label_free and ensemble.knows_nodes:
+            outcome.label_free, outcome.label_free_weights = self._decided(self.answer(label_free))
+        return outcome, ensemble
+
+    def _decided(self, logits: Tensor, least_accuracy: float = 0.0) -> tuple[Scores, list[float]]:
+        """The scores of `logits` [N, classes] under the class weights that suit them, and those weights."""
+        offsets = self.judge.offsets(logits[self.judge.val_nodes], least_accuracy)
+        return self.judge.scores(logits, offsets), offsets.double().exp().tolist()
+
+    def _best_votes(self, use_labels: bool) -> tuple[list[Vote], list[Vote]]:
         """The best mix of all candidates, and that of those which need neither labels nor ids.
 
         Neither scores below a baseline of its kind on validation.
@@ -96,7 +143,7 @@ class Selection:
         ]
         return self._at_least(self._mix(candidates), list(self.baselines)), label_free
 
-    def ensemble(self, votes: list[Vote], label_free: list[Vote], first: int) -> Ensemble:
+    def _ensemble(self, votes: list[Vote], label_free: list[Vote], first: int) -> Ensemble:
         """The ensemble of the model `first` and those that the votes name."""
         named = [vote.model for vote in (*votes, *label_free) if vote.model is not None]
         kept = list(dict.fromkeys([first, *named]))
@@ -106,7 +153,7 @@ class Selection:
                 vote if vote.model is None else vote._replace(model=kept.index(vote.model)) for vote in votes
             ]
 
-        known = TrainingGraph.of(self.data, self.judge.train_labels, self.judge.classes)
+        known = TrainingGraph.of(self.data, self.judge.train_labels, self.prior)
         return Ensemble(
             [self.models[model] for model in kept], renumbered(votes), renumbered(label_free), known
         )

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from sparsegnn import __version__
-from sparsegnn.data import TableOptions
 from sparsegnn.data.dataset import check_encoding
 from sparsegnn.data.errors import is_out_of_memory
 from sparsegnn.nn import TrainableAdjacency
@@ -24,7 +22,7 @@ from sparsegnn.train.features import Identities, Scaling
 from sparsegnn.train.model import NodeClassifier
 from sparsegnn.train.recipes import Recipe, TrainError
 from sparsegnn.train.results import Result
-from sparsegnn.train.saved_run import SavedRun, ids_to_keep
+from sparsegnn.train.saved_run import SavedRun, ids_to_keep, origin_of
 from sparsegnn.train.training_graph import TrainingGraph
 
 FORMAT = "sparsegnn-run"
@@ -54,6 +52,7 @@ def write_run(result: Result, path: Path, data_fingerprint: str, trials: str) ->
             "recipes": [asdict(member.recipe) for member in model.members],
             "votes": [vote._asdict() for vote in model.votes],
             "label_free": [vote._asdict() for vote in model.label_free],
+            "label_free_weights": result.outcome.label_free_weights,
         }
     write_tensors(path / folder.WEIGHTS, tensors)
     description = {
@@ -109,20 +108,26 @@ def _read_run(path: Path) -> SavedRun:
     model.load_state_dict(tensors)
     classes = description["classes"]
     class_weights = description["class_weights"] if description["version"] > 1 else [1.0] * len(classes)
+    label_free_weights = (
+        description["ensemble"]["label_free_weights"] if isinstance(model, Ensemble) else None
+    )
     check_encoding(description["encoding"])
-    origin = description["origin"]
     return SavedRun(
         model=model.eval(),
         classes=classes,
-        class_weights=[float(weight) for weight, _ in zip(class_weights, classes, strict=True)],
+        class_weights=_one_each(class_weights, classes),
+        label_free_weights=label_free_weights and _one_each(label_free_weights, classes),
         encoding=description["encoding"],
-        source=None if origin is None else os.fspath(origin["source"]),
-        options=TableOptions() if origin is None else TableOptions(**origin["options"]),
+        origin=origin_of(description["origin"]),
         fingerprint=description["fingerprint"],
         sampled=description["settings"]["batch_size"] is not None,
         parts=parts,
         node_ids=None if ids is None else json.loads(np.asarray(ids).tobytes()),
     )
+
+
+def _one_each(weights: list[Any], classes: list[str]) -> list[float]:
+    return [float(weight) for weight, _ in zip(weights, classes, strict=True)]
 
 
 def _model(description: dict[str, Any], tensors: dict[str, Tensor], nodes: int) -> NodeClassifier | Ensemble:

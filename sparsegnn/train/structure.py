@@ -9,14 +9,16 @@ from sparsegnn.data.edge_statistics import EDGES_AT_ONCE, edge_statistics, liste
 _MIXERS = (0x2545F4914F6CDD1D, 0x369DEA0F31A53F85)  # odd, with well-spread bits
 
 
-def edge_hash(source: Tensor, target: Tensor) -> int:
-    """A 64-bit hash of the edges `source` [E] -> `target` [E], the same in any order."""
+def edge_hash(source: Tensor, target: Tensor, weight: Tensor | None = None) -> int:
+    """A 64-bit hash of the edges `source` [E] -> `target` [E] and any `weight` [E], the same in any order."""
     total = source.new_zeros((), dtype=torch.int64)
-    for sources, targets in zip(source.split(EDGES_AT_ONCE), target.split(EDGES_AT_ONCE), strict=True):
-        key = (sources.long() << 32) + targets + 1
+    for start in range(0, len(source), EDGES_AT_ONCE):
+        part = slice(start, start + EDGES_AT_ONCE)
+        key = (source[part].long() << 32) + target[part] + 1
+        bits = 0 if weight is None else weight[part].detach().float().view(torch.int32)
         for mixer in _MIXERS:
             key = key * mixer
-            key = key ^ (key >> 29)
+            key = (key ^ (key >> 29)) + bits
         total += key.sum()
     return int(total)
 

@@ -27,15 +27,14 @@ def decide(logits: Tensor, class_weights: Sequence[float]) -> Tensor:
 
 
 def prediction_table(
-    dataset: Dataset, logits: Tensor, classes: list[str], class_weights: Sequence[float], parts: Tensor | None
+    dataset: Dataset, logits: Tensor, predicted: Tensor, classes: list[str], parts: Tensor | None
 ) -> pd.DataFrame:
     """A row per node. `label` is the one in the input, and `split` is given for the training graph only."""
-    predicted = decide(logits, class_weights).numpy()
     probabilities = logits.softmax(1).double().numpy()
     table = {
         "id": dataset.node_ids,
-        "prediction": pd.Categorical.from_codes(predicted, classes),
-        "confidence": probabilities[np.arange(len(predicted)), predicted].round(4),
+        "prediction": pd.Categorical.from_codes(predicted.numpy(), classes),
+        "confidence": probabilities[np.arange(len(predicted)), predicted.numpy()].round(4),
         "label": pd.Categorical.from_codes(dataset.data.y.numpy(), dataset.class_names),
     }
     if parts is not None:

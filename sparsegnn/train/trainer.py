@@ -229,12 +229,16 @@ def trained_tensors(model: NodeClassifier) -> dict[str, Tensor]:
 def _start_at_class_shares(model: NodeClassifier, counts: Tensor) -> None:
     """With rare classes, the first epochs would otherwise learn nothing but that they are rare."""
     rarity = class_rarity(counts.cpu())
-    biases = [
-        value
+    biases = {
+        name: value
         for name, value in model.named_parameters()
         if name.endswith("bias") and value.shape == rarity.shape
-    ]
-    biases[-1].sub_(rarity)
+    }
+    last = list(biases)[-1]
+    of_layer = (
+        last.rsplit(".", 2)[0] + ".bias"
+    )  # a layer's own bias is listed before those of its linear maps
+    biases.get(of_layer, biases[last]).sub_(rarity)
 
 
 def _parameter_groups(model: NodeClassifier) -> list[dict[str, object]]:

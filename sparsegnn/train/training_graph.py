@@ -1,5 +1,7 @@
 """What a model keeps of its training graph: the training labels, and enough to tell its nodes from others."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
@@ -12,7 +14,8 @@ SAMPLED_COLUMNS = 32
 SAMPLED_EDGES = 1024
 FEWEST_COMPARED = 8  # nodes or edges; fewer show nothing
 LEAST_CORRELATION = 0.5
-LEAST_SURVIVING = 0.5  # of the edges
+LEAST_SURVIVING = 0.1  # of the edges, beyond those that chance would keep
+FOLDS = 5
 
 
 class TrainingGraph(torch.nn.Module):
@@ -21,7 +24,7 @@ class TrainingGraph(torch.nn.Module):
     labels: Tensor  # [N]: the class of each training node, and -1 for all others
     prior: Tensor  # [classes]: each class's share of them, never 0
     statistics: Tensor  # [N, S]
-    edge_hash: Tensor
+    edge_hashes: Tensor  # [2]: without the weights, and with them
     mean_weight: Tensor  # NaN without weights
     sampled_nodes: Tensor  # [n]
     sampled_columns: Tensor  # [f]
@@ -34,7 +37,7 @@ class TrainingGraph(torch.nn.Module):
             self.register_buffer(name, buffers[name])
 
     @staticmethod
-    def of(data: Data, labels: Tensor, classes: int) -> "TrainingGraph":
+    def of(data: Data, labels: Tensor, prior: Tensor) -> "TrainingGraph":
         """The record of `data`, whose training `labels` [N] are -1 for the other nodes."""
         generator = torch.Generator().manual_seed(0)
         nodes = torch.randperm(data.num_nodes, generator=generator)[:SAMPLED_NODES].clone()
@@ -44,13 +47,16 @@ class TrainingGraph(torch.nn.Module):
         edges = torch.randint(
             max(1, data.num_edges), (min(data.num_edges, SAMPLED_EDGES),), generator=generator
         )
+        source, target = data.edge_index
         weight = torch.zeros(0) if data.edge_weight is None else data.edge_weight
         return TrainingGraph(
             {
                 "labels": labels.clone(),
-                "prior": class_prior(labels, classes),
+                "prior": prior,
                 "statistics": statistics_of(data).clone(),
-                "edge_hash": torch.tensor(edge_hash(*data.edge_index)),
+                "edge_hashes": torch.tensor(
+                    [edge_hash(source, target), edge_hash(source, target, data.edge_weight)]
+                ),
                 "mean_weight": weight.mean(dtype=torch.float64).float(),
                 "sampled_nodes": nodes,
                 "sampled_columns": columns,
@@ -63,34 +69,56 @@ class TrainingGraph(torch.nn.Module):
         """The stored labels [n] of the nodes at `places` [n], -1 for a new node."""
         return self.labels.to(places.device)[places].where(places >= 0, -1)
 
+    def without_own_labels(
+        self, answer: Callable[[Tensor], Tensor], places: Tensor, nodes: Tensor | None = None
+    ) -> Tensor:
+        """`answer(labels)`, which has a row for each of `nodes` [n] or of all `places` [N].
+
+        The rows of training nodes come from `FOLDS` further passes, each of which hides their own labels.
+        """
+        labels = self.labels_at(places)
+        ranks = (self.labels >= 0).cumsum(0).to(places.device)
+        folds = (ranks[places] % FOLDS).where(labels >= 0, -1)
+        out = answer(labels)
+        for fold in range(FOLDS):
+            hidden = folds == fold
+            if (rows := hidden if nodes is None else hidden[nodes]).any():
+                out = answer(labels.where(~hidden, -1)).where(rows[:, None], out)
+        return out
+
+    def label_supply(self, places: Tensor) -> float:
+        """The share of the known nodes among `places` [N] that have a stored label, over that share in training."""
+        present = int((self.labels_at(places) >= 0).sum()) / max(1, int((places >= 0).sum()))
+        return present * len(self.labels) / int((self.labels >= 0).sum())
+
     def statistics_for(self, data: Data) -> Tensor:
         """[N, S]: the edge statistics of `data`, with the columns that training had."""
         width = self.statistics.shape[1]
         if "statistics" in data and data.statistics.shape[1] == width:
             return data.statistics
         weight = data.edge_weight
-        mean = float(self.mean_weight)
+        source, target = data.edge_index
         if (
             data.num_nodes == len(self.labels)
-            and edge_hash(*data.edge_index) == int(self.edge_hash)
-            and (weight is None or not abs(float(weight.detach().mean()) - mean) > 1e-4 * abs(mean))
+            and edge_hash(source, target, weight) in self.edge_hashes.tolist()
         ):
             return self.statistics  # the merged edges no longer show their repeats
         if self.mean_weight.isnan():
             return computed_statistics(data, directed=width > 1, weight=None)
-        weight = torch.full((data.num_edges,), mean) if weight is None else weight
+        weight = torch.full((data.num_edges,), float(self.mean_weight)) if weight is None else weight
         return computed_statistics(data, directed=width > WEIGHTED_COLUMNS, weight=weight)
 
     @torch.no_grad()
-    def agrees(self, data: Data, places: Tensor) -> tuple[bool | None, bool | None]:
-        """Whether the features, and the edges, of `data` show that its nodes are those at `places` [N].
+    def recognises(self, data: Data, places: Tensor) -> bool | None:
+        """Whether the nodes of `data` are those at `places` [N], by their features or failing that their edges.
 
-        Each is None if there is too little to compare.
+        It is None if there is too little to compare.
         """
         places = places.cpu()
         now = torch.full((len(self.labels),), -1)  # each training node's number in `data`
         now[places[places >= 0]] = (places >= 0).nonzero()[:, 0]
-        return self._features_agree(data, now), self._edges_agree(data, now)
+        features = self._features_agree(data, now)
+        return self._edges_agree(data, now) if features is None else features
 
     def _features_agree(self, data: Data, now: Tensor) -> bool | None:
         rows = now[self.sampled_nodes.cpu()]
@@ -114,11 +142,8 @@ class TrainingGraph(torch.nn.Module):
             0, source, True
         )
         present = data.edge_index[:, is_source[data.edge_index[0]]].long()
-        survive = torch.isin(source * data.num_nodes + target, present[0] * data.num_nodes + present[1])
-        return bool(survive.float().mean() >= LEAST_SURVIVING)
-
-
-def class_prior(labels: Tensor, classes: int) -> Tensor:
-    """[classes]: each class's share of `labels` [N], as if each had half a node more."""
-    counts = labels[labels >= 0].bincount(minlength=classes).float() + 0.5
-    return counts / counts.sum()
+        keys = present[0] * data.num_nodes + present[1]
+        survive = torch.isin(source * data.num_nodes + target, keys)
+        # By chance, an edge is there about as often as its source has the target of another sampled edge.
+        chance = torch.isin(source * data.num_nodes + target.roll(1), keys).float().mean()
+        return bool(survive.float().mean() - chance >= LEAST_SURVIVING * (1 - chance))

@@ -67,6 +67,7 @@ class Outcome:
     baselines: dict[str, Scores] = field(default_factory=dict)
     members: list[tuple[str, float]] = field(default_factory=list)  # of an ensemble, with their weights
     label_free: Scores | None = None  # of the model for other graphs, if that is another model
+    label_free_weights: list[float] | None = None  # its class weights
 
 
 def standard_error(score: float, nodes: int) -> float:

@@ -202,3 +202,24 @@ def test_a_full_disk_is_one_line(run, tmp_path):
         command = [sys.executable, "-m", "sparsegnn", "--version"]
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
     assert (done.returncode, done.stderr) == (1, "error: [Errno 28] No space left on device\n")
+
+
+def test_warnings_stand_apart_from_notes(run, tmp_path):
+    arguments = write_tables(tmp_path, communities(classes=2))
+    nodes = pd.read_csv(tmp_path / "nodes.csv")
+    nodes.assign(part=["train", "train", "valid"] * 50).to_csv(tmp_path / "nodes.csv", index=False)
+    status, out, err = run(
+        "train", *arguments, "--model=mlp", "--epochs=3", "--json", "--out", tmp_path / "run"
+    )
+    summary = json.loads(out)
+    assert status == 0 and summary["test"] is None and summary["baselines"]["label_propagation"]["val"] > 0.9
+    printed = [
+        line.removeprefix("Warning   ") for line in err.splitlines() if line.lower().startswith("warning")
+    ]
+    assert printed == summary["warnings"] != [] and not set(printed) & set(summary["notes"])
+    assert "no test node has a label" in err and "average precision" in err
+
+    nodes.assign(f1=nodes.f1 * 100).to_csv(tmp_path / "newer.csv", index=False)
+    status, out, err = run("predict", tmp_path / "run", "--nodes", tmp_path / "newer.csv")
+    (warning,) = [line for line in err.splitlines() if line.lower().startswith("warning")]
+    assert status == 0 and warning.endswith(": f1") and out.startswith("id,prediction")

@@ -12,7 +12,19 @@ from torch_geometric.data import Data
 from training_graphs import communities, tables, with_masks
 
 from sparsegnn.data import TableOptions, read
-from sparsegnn.train import Ensemble, Recipe, Trainer, TrainError, Trial, fit, plots, predict, recipes
+from sparsegnn.train import (
+    Ensemble,
+    Interrupted,
+    Recipe,
+    Trainer,
+    TrainError,
+    Trial,
+    fit,
+    job,
+    plots,
+    predict,
+    recipes,
+)
 from sparsegnn.train.propagation import STEPS, Propagation
 from sparsegnn.train.structure import is_directed, statistics_of
 from sparsegnn.train.trainer import Epoch
@@ -229,11 +241,11 @@ def test_predict_uses_the_stored_labels_by_id_and_no_others(tmp_path, model):
 
 
 @pytest.mark.parametrize("features", [8, 0])
-@pytest.mark.parametrize("ids", ["new", "row numbers"])
+@pytest.mark.parametrize("ids", ["new", "same numbers"])
 def test_another_graph_gets_the_label_free_model(tmp_path, features, ids):
     """It is the same graph with its nodes renumbered, so labels taken by position would be wrong."""
     data = weak_features(features=features)
-    old_ids = [f"v{node}" for node in range(150)] if ids == "row numbers" else None
+    old_ids = [f"v{1001 + 3 * node}" for node in range(150)] if ids == "same numbers" else None
     result = auto(read(*tables(tmp_path / "old", data, ids=old_ids)), out=tmp_path / "run")
     order = torch.randperm(150)
     other = data.subgraph(order)
@@ -253,7 +265,7 @@ def test_the_model_keeps_its_labels_from_new_features_on_the_same_edges():
     data = weak_features()
     model = auto(data).model
     blind = copy.deepcopy(model)
-    blind.known.labels.fill_(-1)
+    blind.known.labels.clamp_(max=0)
     other, nudged = torch.randn_like(data.x), data.x + 0.01 * torch.randn_like(data.x)
     assert torch.equal(model(other, data.edge_index), blind(other, data.edge_index))
     assert (model(nudged, data.edge_index[:, 9:]).argmax(1) == data.y).float().mean() > 0.9
@@ -266,6 +278,62 @@ def test_new_nodes_near_the_training_graph_get_labels_and_an_island_does_not(tmp
     truth = [("red", "green", "blue")[label] for label in grown.y[120:]]
     assert result.model.knows_nodes and (table.prediction[120:] == truth).mean() > 0.85
     assert [warning[:20] for warning in table.attrs["warnings"]] == ["1 of the 150 nodes a"]
+
+
+def test_an_embedding_does_not_hold_its_nodes_own_label():
+    result = fit(weak_features(), "gcn", epochs=10, **LABELS)
+    node = result.split.train.nonzero()[0, 0]
+    before = torch.tensor(result.embeddings)
+    result.model.known.labels[node] = (result.model.known.labels[node] + 1) % 3
+    after = result.embed(torch.arange(150))
+    torch.testing.assert_close(after[node], before[node])
+    assert (after - before).abs().max() > 1e-3
+
+
+def test_a_graph_without_the_training_nodes_gets_the_label_free_model_and_its_class_weights(tmp_path):
+    data = communities(300, classes=2)
+    data.y[(data.y == 1) & (torch.arange(300) > 80)] = -1
+    data.y[::10] = -1  # as the tables have it
+    ids = [f"{'ab'[node % 2]}{node}" for node in range(300)]
+    result = fit(
+        read(*tables(tmp_path / "old", data, ids=ids, names=("a", "b", ""))),
+        "sage",
+        epochs=6,
+        out=tmp_path / "run",
+        **LABELS,
+    )
+    rest = (~result.split.train).nonzero()[:, 0]
+    source = tables(
+        tmp_path / "new", data.subgraph(rest), ids=[ids[node] for node in rest], names=("a", "b", "")
+    )
+    table = predict(tmp_path / "run", *source)
+    assert table.attrs["warnings"][-1].startswith(f"{len(rest)} of the {len(rest)} nodes are out of reach")
+    own, others = result.outcome.label_free_weights, result.outcome.class_weights
+    assert own != others and list(table.prediction == "b") == list(table.p_b * own[1] > table.p_a * own[0])
+
+
+def test_the_model_takes_appended_nodes_smaller_graphs_and_other_weights():
+    data = weak_features(weighted=True)
+    result = auto(data)
+    grown = result.model(torch.cat([data.x, data.x[:1]]), data.edge_index, data.edge_weight)
+    torch.testing.assert_close(grown[:150], result.logits)
+    other = data.clone().update({"edge_weight": data.edge_weight.flip(0)})
+    assert torch.equal(result.model.known.statistics_for(other), statistics_of(other))
+    featureless = auto(weak_features(features=0), epochs=2).model
+    assert featureless(None, communities(60, seed=5).edge_index).shape == (59, 3)  # the last node has no edge
+
+
+def test_ctrl_c_in_the_last_inference_keeps_the_model(monkeypatch):
+    logits_of = job.logits_of
+
+    def once(*_):
+        monkeypatch.setattr(job, "logits_of", logits_of)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(job, "logits_of", once)
+    with pytest.raises(Interrupted) as stop:
+        auto(communities(), epochs=3)
+    assert torch.equal(stop.value.result.logits, auto(communities(), epochs=3).logits)
 
 
 def test_a_label_rate_of_zero_keeps_auto_label_free():

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from training_graphs import communities, tables, with_masks
 
 from sparsegnn.data import read
-from sparsegnn.train import ResultWarning, TrainError, baselines, fit, plots, predict
+from sparsegnn.train import RECIPES, ResultWarning, TrainError, baselines, fit, plots, predict
 from sparsegnn.train.judge import Judge
 from sparsegnn.train.metrics import average_precision, macro_f1
 
@@ -191,3 +191,18 @@ def test_long_class_names_stay_distinct_in_plots():
     assert plots.short_names([prefix + "Person", prefix + "Place"]) == ["…Person", "…Place"]
     labels = plots.short_names([f"{'a' * 40}{middle}{'z' * 40}" for middle in "12"] + ["other"])
     assert len(set(labels)) == 3 and max(map(len, labels)) < 35
+
+
+def test_a_run_without_a_test_score_leaves_the_others_theirs():
+    data = with_masks(communities(classes=2))
+    data.test_mask = torch.stack([data.test_mask, data.test_mask & (data.y == 0)], 1)
+    result = fit(data, epochs=5, runs=2)
+    assert math.isnan(result.scores[1]) and result.test == result.scores[0] and result.majority == 0.5
+
+
+@pytest.mark.parametrize("model", RECIPES)
+def test_an_untrained_model_starts_at_the_shares_of_rare_classes(model):
+    data = rare([0.9, 0.1])
+    data.x = torch.zeros_like(data.x)
+    result = fit(data, model, layers=2, epochs=1, lr=0.0)
+    assert 0.03 < result.predictions.p_1.mean() < 0.25
