@@ -87,3 +87,11 @@ def file_size_limit(size):
 def figures(history):
     """A history without its timings."""
     return torch.tensor([epoch[:3] for epoch in history])
+
+
+def lopsided():
+    """60 nodes, four fifths of them of one class. No generator goes into it, as stored jobs hold its hash."""
+    node = torch.arange(60)
+    y = (node % 10 - 7).clamp(min=0)
+    x = torch.stack([(node * 7 % 11) / 8 + (y == 1), (node * 5 % 13) / 8 + (y == 2)], 1)
+    return Data(x=x, y=y, edge_index=torch.stack([node, (node + 10) % 60]))

@@ -86,7 +86,8 @@ class Job:
         )
         self.metric = state.metric
         self.sizes = devices.Sizes.of(dataset.data, len(dataset.class_names))
-        traits = Traits(dataset.name, is_directed(self.graph.edge_index), self.sizes.dense >= SPARSE_WIDTH)
+        directed = settings.model == "auto" and is_directed(self.graph.edge_index)
+        traits = Traits(dataset.name, directed, self.sizes.dense >= SPARSE_WIDTH)
         recipes = _recipes_for_weights(settings.recipes(traits), dataset)
         self.recipes = ranks.run_on_rank_zero(
             lambda: recipes if self.sampled else devices.recipes_that_fit(recipes, self.sizes, device)

@@ -6,21 +6,28 @@ from torch_geometric.data import Data
 
 from sparsegnn.data.edge_statistics import EDGES_AT_ONCE, edge_statistics, listed_both_ways
 
+HASHED_IN_CACHE = 2**15  # edges
 _MIXERS = (0x2545F4914F6CDD1D, 0x369DEA0F31A53F85)  # odd, with well-spread bits
 
 
 def edge_hash(source: Tensor, target: Tensor, weight: Tensor | None = None) -> int:
     """A 64-bit hash of the edges `source` [E] -> `target` [E] and any `weight` [E], the same in any order."""
     total = source.new_zeros((), dtype=torch.int64)
-    for start in range(0, len(source), EDGES_AT_ONCE):
-        part = slice(start, start + EDGES_AT_ONCE)
-        key = (source[part].long() << 32) + target[part] + 1
-        bits = 0 if weight is None else weight[part].detach().float().view(torch.int32)
-        for mixer in _MIXERS:
-            key = key * mixer
-            key = (key ^ (key >> 29)) + bits
-        total += key.sum()
+    step = HASHED_IN_CACHE if source.is_cpu else EDGES_AT_ONCE
+    for start in range(0, len(source), step):
+        part = slice(start, start + step)
+        key = target[part].long().add(source[part], alpha=1 << 32).add_(1)
+        if weight is not None:
+            key = _mixed(key).add_(weight[part].detach().float().view(torch.int32))
+        total += _mixed(key).sum()
     return int(total)
+
+
+def _mixed(key: Tensor) -> Tensor:
+    for mixer in _MIXERS:
+        key *= mixer
+        key ^= key >> 29
+    return key
 
 
 def is_directed(edge_index: Tensor) -> bool:

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
+from training_graphs import lopsided
 
 from sparsegnn.data import TableOptions, read
 from sparsegnn.train import TrainError, fit, plots, predict
@@ -68,9 +69,44 @@ def test_a_checkpoint_resumes_with_a_warning_that_it_has_no_checksum(tmp_path, m
     torch.testing.assert_close(result.logits, LOGITS["unfinished"], atol=1e-4, rtol=0)
 
 
+def resumed(name, folder, model, **options):
+    shutil.copytree(RELEASE.with_name("before-ensembles") / name, folder, dirs_exist_ok=True)
+    return fit(
+        lopsided(),
+        model,
+        hidden=4,
+        epochs=6,
+        layers=1,
+        dropout=0.0,
+        lr=0.1,
+        out=folder,
+        resume=True,
+        **options,
+    )
+
+
+def test_an_earlier_job_goes_on_with_its_runs_and_its_metric(tmp_path, monkeypatch):
+    monkeypatch.setattr(plots, "save", lambda *_: None)
+    runs = set()
+    result = resumed("unfinished", tmp_path, "sage", runs=3, progress=lambda trial, _: runs.add(trial.run))
+    assert runs == {2} and result.metric == "accuracy" != fit(lopsided(), epochs=1).metric
+    assert [trial.test for trial in result.runs] == pytest.approx([10 / 11, 7 / 11, 10 / 11])
+
+
+def test_an_earlier_auto_job_starts_again_unless_it_had_finished(tmp_path, monkeypatch):
+    monkeypatch.setattr(plots, "save", lambda *_: None)
+    with pytest.warns(UserWarning, match="starts again"):
+        assert resumed("unfinished-auto", tmp_path / "one", "auto").outcome.members
+    result = resumed("finished-auto", tmp_path / "two", "auto", progress=lambda *_: pytest.fail("it trained"))
+    assert (result.metric, result.test) == ("accuracy", pytest.approx(10 / 11))
+    expected = pd.read_csv(tmp_path / "two" / "predictions.csv", dtype=str)
+    for table in result.predictions, predict(tmp_path / "two", lopsided()):
+        assert list(table.prediction) == list(expected.prediction)
+
+
 def test_no_fixture_holds_an_absolute_path():
     absolute = re.compile(rb"(?<![\w./-])(/[\w.-]{2,}){2,}|\b[A-Z]:\\+\w{2,}\\")
     assert absolute.search(b'"source": "/home/ann/edges.csv"') and absolute.search(rb"C:\\Users\\ann")
-    files = [path for path in RELEASE.rglob("*") if path.is_file()]
+    files = [path for path in RELEASE.parent.rglob("*") if path.is_file()]
     assert len(files) > 15
     assert [path.name for path in files if absolute.search(path.read_bytes())] == []
