@@ -88,6 +88,10 @@ def with_node_tables(raw: RawGraph, request: Request) -> RawGraph:
             raw.notes.append("the rows of the node table are those of the matrix, in order")
     edges = Edges(np.stack([raw.source, raw.target]), ids, keys(ids), raw.weight, {})
     joined = join(edges, tables, request, raw.notes, Table("the matrix", ["id"], [pa.chunked_array([ids])]))
+    if joined.node_ids is not None and joined.nodes > raw.nodes:
+        raise DataError(
+            f"the id {joined.node_ids[raw.nodes]} is none of the {raw.nodes:,} rows of the matrix"
+        )
     joined.directed = raw.directed
     joined.encoding |= raw.encoding
     return joined

@@ -72,6 +72,11 @@ class TableOptions:
         }
         if isinstance(self.nodes, list | tuple):
             settled["nodes"] = tuple(self.nodes) if len(self.nodes) > 1 else next(iter(self.nodes), None)
+        single = [getattr(self, name) for name in ("id", "source", "target", "weight", "split_by_time")]
+        if not all(isinstance(column, str | Integral | None) for column in single):
+            raise DataError(
+                "id, source, target, weight and split_by_time each take a column's name or position"
+            )
         for name, value in settled.items():
             object.__setattr__(self, name, value)
 

@@ -325,3 +325,19 @@ def test_a_columns_type_overrides_the_judgement(tables):
             tables(*text, types=types)
     with pytest.raises(DataError, match="'x' is not a finite number"):
         tables(*chain(n=["x", "y"]), types={"n": "number"})
+
+
+def test_ranges_are_classes(tables):
+    ranges = pd.cut(range(1, 41), [0, 10, 20, 30, 40])
+    assert tables(*chain(label=ranges)).class_names == ["(0, 10]", "(10, 20]", "(20, 30]", "(30, 40]"]
+
+
+def test_levels_and_lists_that_repeat_are_features(tables):
+    dataset = tables(*chain(level_1=list("abab") * 5, tags=["1,2", "1,2,3", "4;5;6;7", "7"] * 5))
+    assert (features(dataset), dataset.data.x.shape) == (["level_1", "tags"], (20, 6))
+
+
+def test_a_flag_that_overlaps_the_masks_is_a_feature(tables):
+    masks = {"train_mask": flags("1100"), "val_mask": flags("0010"), "test_mask": flags("0001")}
+    dataset = tables(*chain(label=list("xyxy"), valid=flags("1011"), **masks))
+    assert (parts(dataset), features(dataset)) == ("rrvt", ["valid"])

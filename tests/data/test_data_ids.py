@@ -197,3 +197,47 @@ def test_a_row_that_is_repeated_exactly_is_merged(tables):
     assert labels(dataset) == dict(zip("abcd", "xyxy", strict=True)) and said(dataset, "merged: 2")
     with pytest.raises(DataError, match=r"row 6, .* also the id in row 3, which has another 'label'"):
         tables(PATH, LABELS + "b,x\n")
+
+
+RANDOM = np.random.default_rng(0)
+FIRST = RANDOM.integers(1, 201, 2000)
+SECOND = (FIRST + RANDOM.integers(0, 199, 2000)) % 200 + 1  # never the first
+PEOPLE = pd.DataFrame({"id": range(1, 201), "label": list("xy" * 100)})
+
+
+@pytest.mark.parametrize("nodes", [PEOPLE, None])
+@pytest.mark.parametrize("top", [5, 40])
+def test_ratings_and_counts_that_match_numbered_nodes_are_no_ends(tables, nodes, top):
+    edges = pd.DataFrame({"user": FIRST, "film": SECOND + 5000, "stars": FIRST % top + 1, "day": SECOND % 7})
+    found = tables(edges.to_csv(index=False, header=False), nodes, directed=True)
+    assert links(found) == set(zip(FIRST, SECOND + 5000, strict=True))
+    with pytest.raises(DataError, match="cannot tell which columns"):
+        tables(edges, nodes)
+
+
+def test_numbered_edges_without_a_header_stop(tables):
+    with pytest.raises(DataError, match="cannot tell which columns"):
+        tables(pd.DataFrame([FIRST, SECOND]).T.to_csv(header=False), PEOPLE)
+
+
+@pytest.mark.parametrize("header", ["winner,loser", "home_team,away_team", "city1,city2,km"])
+def test_one_set_of_numbers_shows_in_the_names_or_in_the_lack_of_loops(tables, header):
+    edges = pd.DataFrame(dict(zip(header.split(","), [FIRST, SECOND, FIRST[::-1]], strict=False)))
+    assert links(tables(edges, PEOPLE, directed=True)) == set(zip(FIRST, SECOND, strict=True))
+
+
+def test_columns_that_are_numbered_apart_stop_at_any_size(tables):
+    with pytest.raises(DataError, match="bipartite=True"):
+        tables(pd.DataFrame({"author": FIRST, "paper": SECOND[::-1]}), None)
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_the_rows_of_a_dataframe_keep_their_numbers_when_reordered(tables, start):
+    edges = pd.DataFrame({"source": [0, 1, 2], "target": [1, 2, 3]}) + start
+    nodes = pd.DataFrame({"age": [20, 20, 30, 40], "label": list("wxyz")})
+    expected = dict(enumerate("wxyz", start))
+    saved = tables(edges, nodes).encoding
+    for encoding in None, saved:
+        assert labels(tables(edges, nodes.iloc[[2, 0, 3, 1]], encoding)) == expected
+        assert labels(tables(edges, nodes.set_axis([0, 2, 3, 5]), encoding)) == expected
+    assert labels(tables(edges[1:], nodes[1:], saved)) == dict(enumerate("xyz", start + 1))

@@ -301,3 +301,42 @@ def test_a_change_that_hides_the_encoding_is_an_error():
     for other in load(edges, nodes=nodes), T.NormalizeFeatures()(load(edges, nodes=people(1)[1])), edges:
         with pytest.raises(DataError, match="changed after loading"):
             read(other, None, normalised.encoding)
+
+
+@pytest.mark.parametrize("given", [list, np.array, pd.Series])
+@pytest.mark.parametrize("form", [lambda graph: graph, nx.to_pandas_edgelist])
+def test_labels_in_a_row_fit_nodes_that_are_numbered_from_one(given, form):
+    dataset = read(form(nx.path_graph([1, 2, 3, 4])), TableOptions(label=given(list("wxyz"))))
+    assert labels(dataset) == dict(enumerate("wxyz", 1))
+
+
+def test_a_reordered_column_of_the_node_table_goes_with_its_rows():
+    nodes = pd.DataFrame({"id": [1, 2, 3, 4], "kind": list("wxyz")})
+    options = TableOptions(nodes=nodes[["id"]], label=nodes.kind[::-1])
+    assert labels(read(nx.to_pandas_edgelist(nx.path_graph(nodes.id)), options)) == dict(enumerate("wxyz", 1))
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "words"),
+    [
+        (nx.to_pandas_edgelist(nx.path_graph([0, 2, 4, 6])), {"label": list("wxyz")}, "a Series by id"),
+        (
+            scipy.sparse.eye_array(3),
+            {"label": pd.Series(list("xyz"), [0, 2, 3])},
+            "id 3 is none of the 3 rows",
+        ),
+        (
+            nx.to_pandas_edgelist(nx.path_graph(3)),
+            {"label": {2: "x", 0: "y", 1: "x"}, "features": np.eye(3)},
+            "sort the labels by id",
+        ),
+    ],
+)
+def test_labels_that_could_land_on_other_nodes_stop(source, options, words):
+    with pytest.raises(DataError, match=words):
+        read(source, TableOptions(**options))
+
+
+def test_values_in_the_place_of_a_column_are_refused():
+    with pytest.raises(DataError, match="each take a column's name or position"):
+        TableOptions(weight=np.ones(3))

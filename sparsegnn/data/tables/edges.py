@@ -111,9 +111,8 @@ def _refuse_two_spaces(edges: Edges, name: str, source: str, target: str) -> Non
         return
     sides = [edges.side(0), edges.side(1)]
     both_count_up = all(numbers.to_numpy()[side].min() in (0, 1) for side in sides)
-    if (shared := sides[0] & sides[1]).any() and (
-        both_count_up or (names_an_id(source) and names_an_id(target))
-    ):
+    are_ids = names_an_id(source) and names_an_id(target)
+    if (shared := sides[0] & sides[1]).any() and (are_ids or (both_count_up and not _avoids_loops(edges))):
         raise DataError(
             f"{edges.ids[shared.argmax()]} is in both {source!r} and {target!r} of {name}; give ",
             option("bipartite", True),
@@ -121,6 +120,13 @@ def _refuse_two_spaces(edges: Edges, name: str, source: str, target: str) -> Non
             option("bipartite", False),
             " if they are one",
         )
+
+
+def _avoids_loops(edges: Edges) -> bool:
+    """Whether no row holds one number twice, though several would if the two columns were numbered apart."""
+    out, into = (np.bincount(end, minlength=len(edges.ids)) for end in edges.ends)
+    expected = np.minimum(out / edges.ends.shape[1] * into, 0.5).sum()
+    return expected > 6 and not (edges.ends[0] == edges.ends[1]).any()
 
 
 def _starts_with_an_edge(table: Table, ends: tuple[int, int], node_ids: pa.Array | None) -> bool:

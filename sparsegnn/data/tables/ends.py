@@ -67,24 +67,40 @@ def _choose(
     for kept in (matching, candidates):  # the edges' own ids are the last choice
         if len(others := [column for column in kept if not is_counter[column]]) >= needed:
             kept[:] = others
-    if len(matching) == needed:
-        return matching
-    if len(matching) > needed:
-        # Small numbers match any numbered nodes, but few of them. Without a header, custom favours the first.
-        first = min(hits[column] for column in matching[:needed])
-        if first >= max(hits[column] for column in matching[needed:]) * (2 if table.has_header else 0.5):
-            return matching[:needed]
-    elif len(by_name) == needed:
-        return by_name
-    elif len(candidates) == needed or (not table.has_header and set(matching) <= set(candidates[:needed])):
-        return candidates[:needed]
-    shown = listed([table.names[column] for column in (matching if len(matching) > needed else candidates)])
+    best = matching[:needed]
+    if len(best) == needed and (best == candidates[:needed] or not _may_be_chance(table, best, hits)):
+        if len(matching) == needed or _first_stand_out(table, matching, needed, hits, shares):
+            return best
+    elif len(candidates) == needed or len(by_name) == needed:
+        return candidates if len(candidates) == needed else by_name
+    elif not table.has_header and (hits[candidates[0]] or set(matching) <= set(candidates[:needed])):
+        return candidates[:needed]  # as is the custom
+    shown = listed([table.names[column] for column in candidates])
     raise DataError(
         f"cannot tell which columns of {table.name} are the ends of its edges, among {shown}; give ",
         option("source", ...),
         " and ",
         option("target", ...),
     )
+
+
+def _may_be_chance(table: Table, columns: list[int], hits: dict[int, int]) -> bool:
+    """Whether one of `columns` holds numbers that match few of the nodes, as a rating or a count would."""
+    enough = max(max(hits.values()) / 2, min(names.FEW, len(table) // 10))
+    return any(hits[column] < enough and not table.numbers([column])[1].any() for column in columns)
+
+
+def _first_stand_out(
+    table: Table, matching: list[int], needed: int, hits: dict[int, int], shares: dict[int, float]
+) -> bool:
+    """Whether the first `needed` of too many `matching` columns are the ends."""
+    if not table.has_header:  # unless the first numbers the edges, and so runs past the nodes
+        return shares[matching[0]] >= 0.8 * min(shares[column] for column in matching[1 : needed + 1])
+    first, second, *others = (names.kind_of(table.names[column]) for column in matching)
+    if needed == 2 and first and first == second and first not in others:  # as in city1, city2, km
+        return True
+    counts = [hits[column] for column in matching]
+    return min(counts[:needed]) >= 2 * max(counts[needed:])
 
 
 def _matches(

@@ -1,10 +1,8 @@
 """Joining the edges to the node tables."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -14,7 +12,8 @@ from sparsegnn.data.tables import ids, names
 from sparsegnn.data.tables.columns import describe_nodes
 from sparsegnn.data.tables.edges import Edges, read_edges
 from sparsegnn.data.tables.files import Request, edge_table, node_tables
-from sparsegnn.data.tables.merge import label_table, merged
+from sparsegnn.data.tables.given_labels import add_labels
+from sparsegnn.data.tables.merge import merged
 from sparsegnn.data.tables.nodes import ROW_NUMBER, find_ids, likely_ids
 from sparsegnn.data.tables.table import Table
 
@@ -51,7 +50,7 @@ def join(
     keyed = [(table, find_ids(table, edges, request, table is tables[0])) for table in tables]
     encoding = _how_it_was_read(edges, keyed, request, notes)
     if request.options.has_labels:
-        request = _add_labels(keyed, own, edges, request)
+        request = add_labels(keyed, own, edges, request)
     warnings: list[str] = []
     if own is not None:
         _refuse_repeated_ids(own)
@@ -99,20 +98,8 @@ def _how_it_was_read(
         notes.append(f"node ids from {origin}" + (f" of {table.name}" if len(keyed) > 1 else ""))
         if number == 0:
             encoding["columns"]["id"] = None if is_numbered else table.reference(column)
-            encoding["first_row"] = table.columns[column][0].as_py() if is_numbered else None
+            encoding["first_row"] = pc.min(table.columns[column]).as_py() if is_numbered else None
     return encoding
-
-
-def _add_labels(keyed: list[tuple[Table, int]], own: Table | None, edges: Edges, request: Request) -> Request:
-    """Make the labels that were given a column of a node table. Returns the request for that column."""
-    options = request.options
-    frame = next(iter(options.node_tables), None)
-    is_column = isinstance(options.label, pd.Series) and isinstance(frame, pd.DataFrame)
-    first = keyed[0][0] if keyed and (own is None or is_column) else own
-    table, name = label_table(options.label, first, frame, ids.as_integers(edges.keys) is not None)
-    if table is not None:
-        keyed.append((table, find_ids(table, edges, replace(request, options=replace(options, id=0)), False)))
-    return replace(request, options=replace(options, label=name))
 
 
 def _places(edges: Edges, own_ids: pa.Array) -> tuple[np.ndarray, pa.Array]:

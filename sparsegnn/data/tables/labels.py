@@ -131,10 +131,10 @@ def _why_not_classes(names: list[str], counts: np.ndarray, numeric: bool) -> str
 
 def _several_labels(classes: list[str]) -> str | None:
     """A class that lists others: its parts are classes themselves, or come in other places in other lists."""
-    parts = {
-        name: [part.strip(" '\"") for part in re.split(r"[;|,]", spelling(name).strip("[]{}()"))]
-        for name in classes
-    }
+    parts = {}
+    for name in classes:
+        inner = name[1:-1] if name[0] + name[-1] in ("[]", "{}", "()") else name  # (0, 10] is one range
+        parts[name] = [part.strip(" '\"") for part in re.split(r"[;|,]", spelling(inner))]
     alone = {own[0] for own in parts.values() if len(own) == 1}
     places = defaultdict(set)
     for own in parts.values():

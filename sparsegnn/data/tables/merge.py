@@ -1,17 +1,13 @@
-"""Several node tables, repeated rows and labels that are given apart, as one table with a row for each id."""
+"""Several node tables and repeated rows, as one table with a row for each id."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparsegnn.data.errors import DataError, option
 from sparsegnn.data.tables import ids, names
-from sparsegnn.data.tables.frames import table_of
 from sparsegnn.data.tables.table import Table
 
 
@@ -55,35 +51,6 @@ def merged(tables: list[tuple[Table, int]], notes: list[str]) -> tuple[Table, in
     first = ids.positions(distinct, pa.concat_arrays([ids.keys(own) for own in own_ids]))
     whole.columns[id_column] = pa.chunked_array([written.take(first)])
     return whole, id_column
-
-
-def label_table(labels: Any, first: Table | None, frame: Any, numbered: bool) -> tuple[Table | None, str]:
-    """A table of `labels` if they go by id, and the name of their column.
-
-    Labels in the order of the rows become a column of the `first` node table instead, which may be from the
-    DataFrame `frame`. `numbered`: whether the ids are whole numbers, as a Series' default index is.
-    """
-    name = "label"
-    if isinstance(labels, pd.Series):
-        name = name if labels.name in (None, "id") else str(labels.name)
-        is_counted = not numbered and labels.index.equals(pd.RangeIndex(len(labels)))
-        if not is_counted and not (isinstance(frame, pd.DataFrame) and labels.index.equals(frame.index)):
-            return table_of("the labels", [("id", list(map(str, labels.index))), (name, labels)]), name
-    if isinstance(labels, Mapping):
-        return table_of("the labels", [("id", list(map(str, labels))), (name, list(labels.values()))]), name
-    values = labels.tolist() if hasattr(labels, "tolist") else labels
-    if np.ndim(values) != 1:
-        raise DataError(option("label"), " is a column, or a label for each node as an array, Series or dict")
-    if first is None:
-        return table_of("the labels", [("id", list(range(len(values)))), (name, list(values))]), name
-    if len(values) != len(first):
-        raise DataError(f"there are {len(values):,} labels for the {len(first):,} rows of {first.name}")
-    cells = table_of("the labels", [(name, list(values))]).columns[0]
-    if name in first.names:
-        first.columns[first.names.index(name)] = cells
-    else:
-        first.add(name, cells)
-    return None, name
 
 
 def _distinct_rows(

@@ -10,9 +10,7 @@ FIRST = ("sourcenodeid", "sourcenode", "sender", "origin", "subject", "node1", "
 SECOND = ("targetnodeid", "targetnode", "receiver", "recipient", "destination", "object", "node2", "id2", "v")
 MEASURES = ("weight", "w", "value", "amount", "count", "score", "rating", "time", "timestamp", "date", "year")
 COUNTER = re.compile(r"|id|edgeid|index|unnamed0|indexlevel0")
-INDEX = re.compile(
-    r"__index_level_\d+__|level_\d|Unnamed: \d+(\.\d+)?"
-)  # pandas' row labels, saved by accident
+INDEX = re.compile(r"__index_level_\d+__|Unnamed: \d+(\.\d+)?")  # pandas' row labels, saved by accident
 ID = ("id", "nodeid", "node", "vertex", "vertexid")
 LABEL = ("label", "class", "target")
 SPLIT = ("split", "set", "subset", "partition")

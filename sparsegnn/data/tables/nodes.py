@@ -50,7 +50,7 @@ def find_ids(table: Table, edges: Edges, request: Request, is_first: bool) -> in
     column = named_id(table, request)
     start = request.remembered("first_row") if is_first and column is None else None
     if start is not None:
-        return _number_rows(table, start)
+        return _number_rows(table, edges, start)
     if request.column("id") is None or table.find(request.column("id")) is None:
         if request.bipartite and column is None and table.has_header:
             column = table.conventional(
@@ -68,8 +68,14 @@ def _starts_with_names(table: Table, edges: Edges) -> bool:
     return not any(seen) and not pc.any(pc.is_in(edges.ids, first)).as_py()
 
 
-def _number_rows(table: Table, start: int) -> int:
-    return table.add(ROW_NUMBER, pa.array(np.arange(len(table)) + start))
+def _number_rows(table: Table, edges: Edges, start: int) -> int:
+    """The rows of a DataFrame that was reordered or filtered keep their numbers in its index."""
+    rows = np.arange(len(table))
+    if table.index is not None and pa.types.is_signed_integer(table.columns[table.index].type):
+        index = table.columns[table.index].to_numpy()
+        if np.array_equal(np.sort(index), rows) or _first_row(table, edges) != start:
+            rows = index
+    return table.add(ROW_NUMBER, pa.array(rows + start))
 
 
 def _checked(table: Table, column: int, edges: Edges, hits: int) -> int:
@@ -132,10 +138,14 @@ def _best_match(table: Table, named: int | None, edges: Edges, request: Request)
         return _checked(table, column, edges, hits)
     if (better := _better(table, column, edges, hits)) is not None:
         most = _hits(table, better, edges)
-        if named is None and (better == table.index or names.names_an_id(table.names[better])):
-            return _checked(table, better, edges, most)
+        is_like_an_id = better == table.index or names.names_an_id(table.names[better])
         if named is not None or start is None or most == len(edges.keys):
+            if named is None and is_like_an_id:
+                return _checked(table, better, edges, most)
             raise _mismatch(table, column, better, edges)
+        if names.names_an_id(table.names[better]):
+            column = better
+            hits = most
     if start is None:
         return _checked(table, column, edges, hits)
     is_id = named is not None or (hits and names.names_an_id(table.names[column]))
@@ -148,7 +158,7 @@ def _best_match(table: Table, named: int | None, edges: Edges, request: Request)
             " to number the rows, or ",
             option("id", name),
         )
-    return _number_rows(table, start)
+    return _number_rows(table, edges, start)
 
 
 def _first_column(table: Table, edges: Edges, request: Request) -> int:

@@ -136,11 +136,12 @@ def _find(table: Table, free: list[int], settled: bool) -> list[list[int]]:
             )
     masks = [column for column in free if _is_mask(table, column)]
     # Alone, a flag called "test", "train" or "valid" may be about anything.
-    if any(_SURELY_A_MASK.fullmatch(names.plain(table.names[column])) for column in masks):
+    sure = [column for column in masks if _SURELY_A_MASK.fullmatch(names.plain(table.names[column]))]
+    is_whole = len(masks) > 1 and (sure or TRAIN in (_mask_part(table, column) for column in masks))
+    if is_whole and np.sum([_coded(table, column, FLAGS) for column in masks], axis=0).max() == 1:
         found.append(masks)
-    elif len(masks) > 1 and TRAIN in (_mask_part(table, column) for column in masks):
-        is_disjoint = np.sum([_coded(table, column, FLAGS) for column in masks], axis=0).max() == 1
-        found += [masks] if is_disjoint else []
+    elif sure:
+        found.append(sure)
     return found
 
 

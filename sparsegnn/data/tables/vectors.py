@@ -29,7 +29,7 @@ def expand(table: Table, column: int, insist: bool) -> list[int]:
     """Add a column NAME[i] for each element, and return their positions.
 
     A column that holds other text gives none, unless the caller does `insist`. So does one of lists of many
-    lengths, which is entered in `table.lists`. A few cells that differ from the rest are an error.
+    lengths, which may be entered in `table.lists`. A few cells that differ from the rest are an error.
     """
     cells = table.text(column).combine_chunks()
     filled = ~pc.is_in(pc.utf8_lower(cells), pa.array([*NO_VALUE, "[]"])).to_numpy(zero_copy_only=False)
@@ -46,7 +46,8 @@ def expand(table: Table, column: int, insist: bool) -> list[int]:
     odd = filled & ((lengths != length) | ~valid)
     name = table.names[column]
     if not insist and odd.sum() > max(1, 0.1 * filled.sum()):
-        table.lists.add(name)
+        if len(cells.unique()) > len(cells) / 2:  # those that repeat are categories
+            table.lists.add(name)
         return []
     if odd.any():
         problem = (
