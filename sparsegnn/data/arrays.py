@@ -17,26 +17,14 @@ from sparsegnn.data.graph import RawGraph
 from sparsegnn.data.limits import FREE_NODES, check_dense_size
 
 # Each tuple lists the names of one thing, the most preferred first.
-FEATURES = (
-    "x",
-    "node_features",
-    "features",
-    "attr_matrix",
-    "attr",
-    "node_feat",
-    "node_feats",
-    "node_attr",
-    "feat",
-)
-LABELS = ("y", "node_labels", "labels", "node_label", "label")
-ADJACENCY = ("adj", "adj_matrix", "adjacency", "")
-WEIGHTS = ("edge_weight", "edge_weights")
+FEATURES = ("x", "node_features", "features", "attr_matrix", "attr", "node_feat", "node_attr")
+LABELS = ("y", "node_labels", "labels", "node_label")
+ADJACENCY = ("adj", "adj_matrix", "")
 PARTS = (("train",), ("val", "valid"), ("test",))
 # What an encoding of version 1 did not read, and so must not find now.
 _SINCE_VERSION_2 = re.compile(
-    r"(node_feats?|node_attr|feat|adjacency)([._](data|indices|indptr|shape))?|(x|(node_)?features)[._].*"
-    r"|attr|adj|adj_matrix|(attr|adj)(\.|_matrix_).*|(node_)?label|edge_weights|.*_(idx|index)(?<!edge_index)"
-    r"|idx_.*|valid_masks?"
+    r"node_(feat|attr|label)([._].*)?|(x|(node_)?features)[._].*|attr|adj|adj_matrix|(attr|adj)(\.|_matrix_).*"
+    r"|.*_idx|idx_.*|valid_masks?"
 )
 SCAN_BYTES = 1 << 24
 
@@ -191,7 +179,7 @@ def _from_arrays(arrays: _Arrays, saved: dict[str, Any] | None) -> RawGraph:
 
 def _mask(arrays: _Arrays, names: tuple[str, ...], nodes: int) -> np.ndarray | None:
     """One part of the split as [N] or [N, S], from its masks or from the numbers of its nodes."""
-    forms = ("{}_mask", "{}_masks", "{}_idx", "{}_index", "idx_{}")
+    forms = ("{}_mask", "{}_masks", "{}_idx", "idx_{}")
     key = next((key for form in forms for name in names if (key := form.format(name)) in arrays), None)
     if key is None:
         return None
@@ -212,7 +200,7 @@ def _from_edge_list(arrays: _Arrays, nodes: int) -> RawGraph:
     if edges.ndim != 2 or len(edges) != 2 or edges.dtype.kind not in "iu":
         raise DataError("edge_index must be integers of shape [2, E], or edges integers of shape [E, 2]")
     raw = RawGraph(nodes or int(edges.max(initial=0)) + 1, edges[0], edges[1])
-    if (weight := arrays.first(WEIGHTS)) is not None:
+    if (weight := arrays.first(["edge_weight"])) is not None:
         raw.weight = _weights(weight.reshape(-1), raw)
     return raw
 

@@ -118,7 +118,7 @@ def check_encoding(encoding: dict[str, Any]) -> None:
     for step in encoding.get("plan", []):
         require(step, name=str)
         if "categories" in step:
-            require(step, categories=list)
+            require({"blank": 0} | step, categories=list, blank=Real)
         else:
             require(step, squash=Real, shift=Real, scale=Real, fill=Real, flag=bool)
 

@@ -8,6 +8,7 @@ import base64
 from typing import Any
 
 import numpy as np
+from scipy.special import bdtrc
 from torch import Tensor
 
 from sparsegnn.data.errors import DataError, listed
@@ -33,14 +34,13 @@ def profile(x: Tensor | None) -> dict[str, Any] | None:
     return {"rows": len(sample), "figures": base64.b64encode(figures.astype("<f4").tobytes()).decode()}
 
 
-def drifted(x: Tensor, trained: dict[str, Any]) -> np.ndarray:
-    """The numbers of the columns of x [N, F] that do not fit the profile `trained`."""
+def _drifted(sample: np.ndarray, trained: dict[str, Any]) -> np.ndarray:
+    """The numbers of the columns of `sample` [N, F] that do not fit the profile `trained`."""
     try:
-        figures = np.frombuffer(base64.b64decode(trained["figures"]), "<f4").reshape(6, x.shape[1])
+        figures = np.frombuffer(base64.b64decode(trained["figures"]), "<f4").reshape(6, sample.shape[1])
     except ValueError as error:
         raise DataError("the feature encoding lacks a valid 'profile'") from error
     median, share, quantiles = figures[0], figures[1], figures[2:].astype(np.float64)
-    sample = _sample(x)
     slack = 1e-5 * np.abs(figures)  # the same value, saved with fewer digits
     differs = np.abs(sample - median) > slack[0]
     others = differs.sum(0)
@@ -49,7 +49,7 @@ def drifted(x: Tensor, trained: dict[str, Any]) -> np.ndarray:
     def beyond_chance(gap: np.ndarray, old: Any, new: Any) -> np.ndarray:
         """By Hoeffding's inequality, which holds for any distribution."""
         spread = 1 / np.maximum(old, 1e-9) + 1 / np.maximum(new, 1e-9)
-        return gap > np.maximum(SHIFT, np.sqrt(np.log(10 * x.shape[1] / FALSE_ALARM) / 2 * spread))
+        return gap > np.maximum(SHIFT, np.sqrt(np.log(10 * len(median) / FALSE_ALARM) / 2 * spread))
 
     def share_below(limits: np.ndarray) -> np.ndarray:
         return np.stack([(differs & (sample < limit)).sum(0) for limit in limits]) / others.clip(min=1)
@@ -65,20 +65,37 @@ def drifted(x: Tensor, trained: dict[str, Any]) -> np.ndarray:
     return np.flatnonzero(moved)
 
 
-def drift_warnings(x: Tensor | None, saved: dict[str, Any], known: set[str] | None = None) -> list[str]:
-    """A warning that names the columns of x that are far from training's, but for those `known` to be."""
+def drift_warnings(x: Tensor | None, saved: dict[str, Any]) -> list[str]:
+    """Warnings that name the columns of x whose categories are new, and those that are far from training's."""
     if x is None:
         return []
-    names = [step["name"] for step in saved.get("plan", []) for _ in range(width_of(step))]
+    sample = _sample(x)
+    plan = saved.get("plan", [])
+    names = [step["name"] for step in plan for _ in range(width_of(step))]
+    ends = np.cumsum([width_of(step) for step in plan], dtype=np.int64)
+    new = [
+        step["name"]
+        for step, end in zip(plan, ends, strict=True)
+        if "blank" in step and _mostly_blank(sample[:, end - width_of(step) : end], step["blank"], len(plan))
+    ]
     if saved.get("profile"):
-        columns = drifted(x, saved["profile"])
+        columns = _drifted(sample, saved["profile"])
     else:  # version 1 has none, but its table columns were scaled to about 1
-        columns = np.flatnonzero(np.median(np.abs(_sample(x[:, : len(names)])), axis=0) > FAR)
+        columns = np.flatnonzero(np.median(np.abs(sample[:, : len(names)]), axis=0) > FAR)
     found = dict.fromkeys(names[column] if column < len(names) else f"feature {column}" for column in columns)
-    moved = [name for name in found if name not in (known or ())]
-    if not moved:
-        return []
-    return [f"values are far from those of training, so check their units and meaning: {listed(moved)}"]
+    moved = [name for name in found if name not in new]
+    problems = {
+        "most categories were not seen in training, and count as empty": new,
+        "values are far from those of training, so check their units and meaning": moved,
+    }
+    return [f"{problem}: {listed(named)}" for problem, named in problems.items() if named]
+
+
+def _mostly_blank(one_hot: np.ndarray, expected: float, columns: int) -> bool:
+    """Whether far more than the `expected` share of the rows of `one_hot` [N, C] are of no known category."""
+    blank = np.count_nonzero(~one_hot.any(1))
+    is_most = blank > len(one_hot) * (1 + expected) / 2
+    return is_most and bdtrc(blank - 1, len(one_hot), expected) * columns < 10 * FALSE_ALARM
 
 
 def width_of(step: dict[str, Any]) -> int:

@@ -34,7 +34,6 @@ class RawGraph:
     directed: bool = False  # whatever the user says, as adding reverses would cancel the weights
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    drifted: set[str] = field(default_factory=set)  # the columns that already have a warning of drift
     encoding: dict[str, Any] = field(default_factory=dict)
     table: Any = None  # the node table, if x was encoded from one
 
@@ -63,7 +62,7 @@ def to_dataset(raw: RawGraph, kind: str, name: str, directed: bool, saved: dict[
         dataset.encoding["profile"] = drift.profile(x)
     if saved is not None:
         dataset.check_width(saved)
-        raw.warnings += drift.drift_warnings(x, saved, raw.drifted)
+        raw.warnings += drift.drift_warnings(x, saved)
         dataset.encoding |= {"version": saved["version"], "profile": saved.get("profile")}
     dataset.edge_statistics = torch.from_numpy(listed_both_ways(statistics) if both_ways else statistics)
     dataset.kind = kind

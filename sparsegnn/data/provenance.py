@@ -123,8 +123,6 @@ def _in_saved_encoding(
             f"y of {dataset.name} has changed since it was loaded, so its classes cannot be matched to the "
             "model's; load it again, or delete y"
         )
-    dataset.warnings = []  # those of loading were about training on it
-    new_categories: set[str] = set()
     rows = None
     if "edited" in saved:
         if dataset.encoding.get("edited") != saved["edited"]:
@@ -136,7 +134,7 @@ def _in_saved_encoding(
         table = Table.deserialized(arrays["table"].tobytes())
         rows = len(table)
         dataset.notes = [note for note in dataset.notes if note not in table.notes]
-        x, new_categories = encode_features(table, saved, data.num_nodes, dataset.notes, dataset.warnings)
+        x = encode_features(table, saved, data.num_nodes, dataset.notes)
         data.x = _with_indices(torch.from_numpy(x).to(device), data.x, loaded, saved)
     elif (saved.get("plan") or []) != (loaded.get("plan") or []):
         is_edited = loaded.get("plan") and saved.get("plan")
@@ -145,7 +143,7 @@ def _in_saved_encoding(
             f"x of {dataset.name} {cause}, so it cannot be encoded as the model's features were; "
             "load it as for training, and leave it as it is"
         )
-    return _adopt(dataset, saved, rows, new_categories)
+    return _adopt(dataset, saved, rows)
 
 
 def _check_edges(name: str, loaded: dict[str, Any], saved: dict[str, Any]) -> None:
@@ -170,12 +168,11 @@ def _with_indices(
     return x if x.shape[1] else None
 
 
-def _adopt(
-    dataset: Dataset, saved: dict[str, Any], rows: int | None = None, known: set[str] | None = None
-) -> Dataset:
+def _adopt(dataset: Dataset, saved: dict[str, Any], rows: int | None = None) -> Dataset:
+    """The warnings of loading were about training, so those of drift replace them."""
     dataset.check_width(saved)
     x = dataset.data.x
-    warnings = dataset.warnings + drift.drift_warnings(None if x is None else x[:rows], saved, known)
+    warnings = drift.drift_warnings(None if x is None else x[:rows], saved)
     return replace(dataset, class_names=list(saved["classes"]), encoding=saved, warnings=warnings)
 
 

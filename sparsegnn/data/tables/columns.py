@@ -61,8 +61,7 @@ def describe_nodes(raw: RawGraph, table: Table, id_column: int, request: Request
         raw.encoding["vectors"] = {name: length for name, length in table.vectors.items() if name in planned}
     else:
         raw.encoding |= {"plan": saved.get("plan", []), "vectors": saved.get("vectors", {})}
-    warnings = [] if saved is None else raw.warnings
-    raw.x, raw.drifted = encode_features(table, raw.encoding, raw.nodes, notes, warnings)
+    raw.x = encode_features(table, raw.encoding, raw.nodes, notes)
     raw.notes += notes
 
 

@@ -7,26 +7,20 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy.special import bdtrc
 
-from sparsegnn.data.drift import FALSE_ALARM, width_of
+from sparsegnn.data.drift import width_of
 from sparsegnn.data.errors import DataError, listed, option, phrase
 from sparsegnn.data.limits import check_dense_size
 from sparsegnn.data.tables import vectors
 from sparsegnn.data.tables.ids import factorize
 from sparsegnn.data.tables.table import Table
 
-# {"name", "categories", "rare"}, or {"name", "squash", "shift", "scale", "fill", "flag"} for numbers.
+# {"name", "categories", "blank"}, or {"name", "squash", "shift", "scale", "fill", "flag"} for numbers.
 Step = dict[str, Any]
 
 
-def encode_features(
-    table: Table, encoding: dict[str, Any], nodes: int, notes: list[str], warnings: list[str]
-) -> tuple[np.ndarray, set[str]]:
-    """x `[nodes, F]`, and the columns whose categories are mostly new.
-
-    Nodes past the table's rows are encoded as rows of empty cells.
-    """
+def encode_features(table: Table, encoding: dict[str, Any], nodes: int, notes: list[str]) -> np.ndarray:
+    """x `[nodes, F]`. Nodes past the table's rows are encoded as rows of empty cells."""
     plan = encoding.get("plan", [])
     _expand_vectors(table, encoding.get("vectors", {}))
     starts = np.cumsum([0, *map(width_of, plan)])
@@ -54,24 +48,19 @@ def encode_features(
         gaps += [names[place] for place in np.array(group)[missing[:, : len(table)].any(1)]]
 
     rare = []
-    new = []
     places = [place for place, step in enumerate(plan) if "categories" in step]
     for place, (codes, words) in zip(places, categories(table, [columns[i] for i in places]), strict=True):
         number = {word: index for index, word in enumerate(plan[place]["categories"])}
         found = np.array([number.get(word, -1 if word else -2) for word in words])[codes]
         rows = np.flatnonzero(found >= 0)
         x[rows, starts[place] + found[rows]] = 1
-        if unmatched := int(np.count_nonzero(found == -1)):
+        if -1 in found:
             rare.append(names[place])
-            if _mostly_new(unmatched, unmatched + len(rows), plan[place], len(places)):
-                new.append(names[place])
     if gaps:
         notes.append(f"empty numbers filled with the mean: {listed(gaps)}")
     if rare:
         notes.append(f"rare or new categories encoded as empty: {listed(rare)}")
-    if new:
-        warnings.append(f"most categories were not seen in training, and count as empty: {listed(new)}")
-    return x, set(new)
+    return x
 
 
 def categories(table: Table, columns: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -114,10 +103,3 @@ def _expand_vectors(table: Table, lengths: dict[str, int]) -> None:
                 f"column {name!r} of {table.name} holds {table.vectors[name]:,} numbers a row, but the model was "
                 f"trained on {length:,}"
             )
-
-
-def _mostly_new(unmatched: int, filled: int, step: Step, columns: int) -> bool:
-    """Whether more cells are of no known category than a fresh sample of the training data would give."""
-    expected = step.get("rare", 0.5 if len(step["categories"]) > 20 else 0.05)
-    is_most = unmatched > filled * max(0.5, (1 + expected) / 2)
-    return is_most and bdtrc(unmatched - 1, filled, expected) * columns < 10 * FALSE_ALARM

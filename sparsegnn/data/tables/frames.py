@@ -66,9 +66,8 @@ def _arrow(values: Any) -> pa.ChunkedArray:
         values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
     try:
         cells = pa.array(values, from_pandas=True)
-        if isinstance(
-            getattr(cells.type, "value_type", cells.type), pa.ExtensionType
-        ):  # pandas' periods and intervals
+        kind = getattr(cells.type, "value_type", cells.type)
+        if isinstance(kind, pa.ExtensionType):  # pandas' periods and intervals
             raise TypeError
     except (pa.ArrowException, TypeError, OverflowError):
         cells = pa.array([None if pd.isna(value) is True else str(value) for value in values], pa.string())

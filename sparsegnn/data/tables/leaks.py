@@ -25,9 +25,7 @@ class Leaks:
         self.starts = np.cumsum(self.sizes) - self.sizes
         self.tries = math.log(max(columns, 1))
         self.suspects: dict[int, str] = {}
-        self.per_class: dict[
-            int, tuple[np.ndarray, float]
-        ] = {}  # each class's level, and the log of its chance
+        self.per_class: dict[int, tuple[np.ndarray, float]] = {}  # each class's level, and their log chance
 
     def add(self, columns: Sequence[int], values: np.ndarray) -> None:
         """Judge `columns` by their `values` [K, N], which are NaN where empty."""

@@ -36,9 +36,7 @@ def read_parquet(path: Path, legacy: bool) -> Table:
     indices = [] if legacy else (whole.schema.pandas_metadata or {}).get("index_columns", [])
     if len(indices) == 1 and isinstance(indices[0], str) and indices[0] in table.names:
         table.index = table.names.index(indices[0])
-    elif len(indices) == 1 and isinstance(
-        indices[0], dict
-    ):  # consecutive ids, of which pandas saves the ends
+    elif len(indices) == 1 and isinstance(indices[0], dict):  # consecutive ids, saved as a range
         ranges = [part.schema.pandas_metadata["index_columns"][0] for part in parts]
         spans = [pd.RangeIndex(span["start"], span["stop"], span["step"]) for span in ranges]
         if list(map(len, spans)) == list(map(len, parts)):

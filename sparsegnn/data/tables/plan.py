@@ -147,7 +147,7 @@ class Planner:
             )
             self.verdicts[column] = verdict or "category features"
             if verdict is None:
-                self.steps[column] = _common(words, counts, keep_single=column in self.types)
+                self.steps[column] = _common(words, counts, len(codes), keep_single=column in self.types)
                 kept[column] = np.where(filled[codes], codes, np.nan)
         self.leaks.add(list(kept), np.array(list(kept.values())))
 
@@ -168,13 +168,16 @@ def _reason_to_drop(words: np.ndarray, counts: np.ndarray, name: str) -> str | N
     return None
 
 
-def _common(words: np.ndarray, counts: np.ndarray, keep_single: bool) -> Step:
-    """The commonest categories, and the share of a fresh sample's cells that would be of none of them."""
+def _common(words: np.ndarray, counts: np.ndarray, rows: int, keep_single: bool) -> Step:
+    """The commonest categories, and the share of a fresh sample's rows that would be of none of them."""
     levels = np.count_nonzero(counts)
     common = np.sort(np.argsort(-counts, kind="stable")[: min(levels, MAX_CATEGORIES)])
     repeated = common[counts[common] > 1]
-    rare = 1 - int(counts[repeated].sum()) / (int(counts.sum()) + 1)
-    return {"categories": words[common if keep_single or levels <= FEW else repeated].tolist(), "rare": rare}
+    blank = 1 - int(counts[repeated].sum()) / (rows + 1)
+    return {
+        "categories": words[common if keep_single or levels <= FEW else repeated].tolist(),
+        "blank": blank,
+    }
 
 
 def _scalings(values: np.ndarray) -> list[Step]:

@@ -121,13 +121,10 @@ def _unquoted(cells: pa.Array) -> pa.Array:
 def _starts_like(cells: pa.Array, pattern: str) -> np.ndarray:
     """`pattern` starts with a comment's mark. A look at the raw bytes spares most blocks the expression."""
     content = cells.buffers()[2]
-    if content is None or not _has_comment_mark(content.to_pybytes()):
+    raw = b"" if content is None else content.to_pybytes()
+    if not any(mark in raw for mark in b"#%`"):
         return np.zeros(len(cells), bool)
     return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
-
-
-def _has_comment_mark(content: bytes) -> bool:
-    return any(mark in content for mark in b"#%`")
 
 
 def _blocks(opener: Opener, encoding: str, skip: int, length: int) -> Iterator[str]:
