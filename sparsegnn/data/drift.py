@@ -95,7 +95,7 @@ def _mostly_blank(one_hot: np.ndarray, expected: float, columns: int) -> bool:
     """Whether far more than the `expected` share of the rows of `one_hot` [N, C] are of no known category."""
     blank = np.count_nonzero(~one_hot.any(1))
     is_most = blank > len(one_hot) * (1 + expected) / 2
-    return is_most and bdtrc(blank - 1, len(one_hot), expected) * columns < 10 * FALSE_ALARM
+    return bool(is_most and bdtrc(blank - 1, len(one_hot), expected) * columns < FALSE_ALARM)
 
 
 def width_of(step: dict[str, Any]) -> int:

@@ -215,9 +215,10 @@ def test_ratings_and_counts_that_match_numbered_nodes_are_no_ends(tables, nodes,
         tables(edges, nodes)
 
 
-def test_numbered_edges_without_a_header_stop(tables):
+@pytest.mark.parametrize("leading", [np.arange(2000), FIRST % 3 + 1])
+def test_other_numbers_before_the_ends_stop_a_table_without_a_header(tables, leading):
     with pytest.raises(DataError, match="cannot tell which columns"):
-        tables(pd.DataFrame([FIRST, SECOND]).T.to_csv(header=False), PEOPLE)
+        tables(pd.DataFrame([leading, FIRST, SECOND]).T.to_csv(header=False, index=False), PEOPLE)
 
 
 @pytest.mark.parametrize("header", ["winner,loser", "home_team,away_team", "city1,city2,km"])
@@ -241,3 +242,14 @@ def test_the_rows_of_a_dataframe_keep_their_numbers_when_reordered(tables, start
         assert labels(tables(edges, nodes.iloc[[2, 0, 3, 1]], encoding)) == expected
         assert labels(tables(edges, nodes.set_axis([0, 2, 3, 5]), encoding)) == expected
     assert labels(tables(edges[1:], nodes[1:], saved)) == dict(enumerate("xyz", start + 1))
+
+
+def test_a_saved_index_numbers_the_rows_and_partitions_do_not(tables, tmp_path):
+    edges = "source,target\n0,1\n1,2\n2,3\n"
+    nodes = pd.DataFrame({"age": [20, 20, 30, 40], "label": list("zyxw")})
+    saved = tables(edges, nodes).encoding
+    for newer in nodes[::-1].to_csv(), nodes[::-1].reset_index():
+        assert labels(tables(edges, newer, saved)) == dict(enumerate("zyxw"))
+    nodes.to_parquet(tmp_path / "parts", partition_cols=["label"])
+    with pytest.raises(DataError, match="needs a column of ids"):
+        tables(edges, tmp_path / "parts")

@@ -94,13 +94,15 @@ def _first_stand_out(
     table: Table, matching: list[int], needed: int, hits: dict[int, int], shares: dict[int, float]
 ) -> bool:
     """Whether the first `needed` of too many `matching` columns are the ends."""
-    if not table.has_header:  # unless the first numbers the edges, and so runs past the nodes
-        return shares[matching[0]] >= 0.8 * min(shares[column] for column in matching[1 : needed + 1])
-    first, second, *others = (names.kind_of(table.names[column]) for column in matching)
-    if needed == 2 and first and first == second and first not in others:  # as in city1, city2, km
-        return True
     counts = [hits[column] for column in matching]
-    return min(counts[:needed]) >= 2 * max(counts[needed:])
+    rival = max(counts[needed:])
+    if not table.has_header:  # the custom holds, unless one of the first numbers the edges or their kinds
+        is_numbering = shares[matching[0]] < 0.8 * min(shares[column] for column in matching[1 : needed + 1])
+        is_outdone = rival > 2 * min(counts[:needed]) and 2 * rival >= max(counts)
+        return not (is_numbering or is_outdone)
+    first, second, *others = (names.kind_of(table.names[column]) for column in matching)
+    is_pair = needed == 2 and first == second and first not in ("", *others)  # as in city1, city2, km
+    return is_pair or min(counts[:needed]) >= 2 * rival
 
 
 def _matches(

@@ -69,12 +69,15 @@ def _starts_with_names(table: Table, edges: Edges) -> bool:
 
 
 def _number_rows(table: Table, edges: Edges, start: int) -> int:
-    """The rows of a DataFrame that was reordered or filtered keep their numbers in its index."""
+    """Rows that were reordered keep their numbers in an index, saved or not. So do a filtered DataFrame's."""
     rows = np.arange(len(table))
-    if table.index is not None and pa.types.is_signed_integer(table.columns[table.index].type):
-        index = table.columns[table.index].to_numpy()
-        if np.array_equal(np.sort(index), rows) or _first_row(table, edges) != start:
-            rows = index
+    column = table.conventional(("index", "", "unnamed0")) if table.index is None else table.index
+    index = None if column is None else ids.as_integers(table.text(column).combine_chunks())
+    is_filtered = table.index is not None and _first_row(table, edges) != start
+    if index is not None and (is_filtered or np.array_equal(np.sort(index), rows)):
+        rows = index.to_numpy()
+    elif table.partitioned:
+        raise DataError(f"{table.name} needs a column of ids, as partitions do not keep the order of rows")
     return table.add(ROW_NUMBER, pa.array(rows + start))
 
 

@@ -33,6 +33,7 @@ def read_parquet(path: Path, legacy: bool) -> Table:
         parts.append(part)
     whole = pa.concat_tables(parts, promote_options="permissive") if len(parts) > 1 else parts[0]
     table = table_of(str(path), zip(whole.column_names, whole.columns, strict=True))
+    table.partitioned = any("=" in str(file.relative_to(path).parent) for file in files)
     indices = [] if legacy else (whole.schema.pandas_metadata or {}).get("index_columns", [])
     if len(indices) == 1 and isinstance(indices[0], str) and indices[0] in table.names:
         table.index = table.names.index(indices[0])

@@ -32,6 +32,7 @@ class Table:
     decimal: str | None = None  # as the user gave it
     likely_decimal: str | None = None
     semicolons: bool = False  # they separate its cells
+    partitioned: bool = False  # its rows were regrouped into folders by their values
     index: int | None = None  # the column that was a DataFrame's index
     added: int = 0  # the last columns, which the user does not count when giving a position
     vectors: dict[str, int] = field(default_factory=dict)  # the length of each that became columns NAME[i]
