@@ -53,7 +53,7 @@ def doubts_about(result: "Result") -> Iterator[str]:
 def _still_improving(trial: Trial, val_nodes: int) -> bool:
     """Whether the last fifth of the epochs brought more than noise, and the best was at the very end."""
     epochs = len(trial.history)
-    if trial.stop not in ("epochs", "time") or trial.best_epoch < 0.9 * epochs:
+    if trial.stop not in ("epochs", "time") or trial.best_epoch < 0.9 * epochs or trial.val == 1:
         return False
     earlier = trial.history[: epochs * 4 // 5]
     if not earlier:
@@ -62,4 +62,4 @@ def _still_improving(trial: Trial, val_nodes: int) -> bool:
     loss = trial.history[trial.best_epoch - 1].val_loss
     late_fall = min(epoch.val_loss for epoch in earlier) - loss
     falling = late_fall > LOSS_STILL_FALLING * abs(earlier[0].val_loss - loss)
-    return trial.val < 1 and (gain > standard_error(trial.val, val_nodes) or falling)
+    return gain > standard_error(trial.val, val_nodes) or falling

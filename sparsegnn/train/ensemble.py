@@ -59,7 +59,9 @@ def tally(
             logits = propagation().smoothed(corrected, prior, [vote.alpha])[0]
         else:
             logits = logits_of(vote.model)
-        term = (vote.sharpness * logits).log_softmax(1) + math.log(vote.weight)
+        if vote.sharpness != 1:
+            logits = vote.sharpness * logits
+        term = logits.log_softmax(1) if vote.weight == 1 else logits.log_softmax(1) + math.log(vote.weight)
         total = term if total is None else torch.logaddexp(total, term)
     assert total is not None
     return total

@@ -82,7 +82,8 @@ class Judge:
         if offsets is None and self.metric == "macro_f1":
             offsets = self.offsets(val)
         if offsets is not None and self.metric != "roc_auc":
-            val, test = val + offsets, test + offsets
+            val += offsets
+            test += offsets
         score = METRICS[self.metric]
         return Scores(
             float(score(val, self.val_labels)),

@@ -23,8 +23,9 @@ class Propagation:
 
     def __init__(self, data: Data, device: torch.device) -> None:
         nodes = data.num_nodes
-        edge_index = data.edge_index.to(device)
-        pattern = Pattern(edge_index[1], edge_index[0], (nodes, nodes))
+        pattern = Pattern.from_edge_index(
+            data.edge_index.to(device), nodes
+        )  # the sampler's, if there was one
         self.patterns = [pattern, pattern.T] if is_directed(data.edge_index) else [pattern]
         self.device = device
         weight = data.edge_weight
@@ -41,15 +42,18 @@ class Propagation:
         """
         alpha = torch.tensor(alphas, dtype=torch.float32, device=self.device)[:, None, None]
         index = slice(None) if nodes is None else nodes.to(self.device)
-        pieces = []
-        for piece in rows.split(max(1, NUMBERS_AT_ONCE // len(rows)), dim=1):
-            power = piece.to(self.device, torch.float32)
+        out = rows.new_empty(
+            len(alphas), len(rows if nodes is None else nodes), rows.shape[1], dtype=torch.float32
+        )
+        width = max(1, NUMBERS_AT_ONCE // len(rows))
+        for first in range(0, rows.shape[1], width):
+            power = rows[:, first : first + width].to(self.device, torch.float32)
             total = (1 - alpha) * power[index]
             for step in range(1, STEPS + 1):
                 power = self.scale * self._sum(self.scale * power)
-                total = total.addcmul(alpha**step * (1 - alpha if step < STEPS else 1), power[index])
-            pieces.append(total.to(rows.device))
-        return torch.cat(pieces, 2)
+                total.addcmul_(alpha**step * (1 - alpha if step < STEPS else 1), power[index])
+            out[:, :, first : first + width] = total.to(rows.device)
+        return out
 
     def of_labels(
         self, labels: Tensor, prior: Tensor, alphas: Sequence[float], nodes: Tensor | None = None
@@ -79,7 +83,8 @@ class Propagation:
 
 
 def _log_shares(mass: Tensor, prior: Tensor) -> Tensor:
-    mass = mass.clamp(min=0)
-    total = mass.sum(-1, keepdim=True)
-    shares = (mass / total.masked_fill(total == 0, 1)).where(total > 0, prior)
-    return torch.lerp(shares, prior, PRIOR_SHARE).log()
+    """It works in `mass` [A, n, C], as autograd allows, because on a large graph that is the largest tensor."""
+    total = mass.clamp_(min=0).sum(-1, keepdim=True)
+    reached = total > 0
+    mass.div_(total.where(reached, 1)).mul_(1 - PRIOR_SHARE)
+    return mass.addcmul_(prior, torch.where(reached, PRIOR_SHARE, 1.0).to(mass)).log_()

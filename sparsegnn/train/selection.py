@@ -54,11 +54,12 @@ class Selection:
         self.logits = list(logits)
         self.prior = judge.prior
         self.baselines = {"label_propagation": baselines.label_propagation(propagation, judge)}
+        self.baseline_scores = {"label_propagation": self.scores([self.baselines["label_propagation"]])}
         if data.x is not None:
             self.baselines["features_only"] = Vote(len(self.models))
             self.models.append(baselines.logistic_regression(data, judge))
             self.logits.append(baselines.linear_logits(self.models[-1], data, torch.arange(data.num_nodes)))
-        self.baseline_scores = {name: self.scores([vote]) for name, vote in self.baselines.items()}
+            self.baseline_scores["features_only"] = self.scores([self.baselines["features_only"]])
         step = max(1, len(judge.val_nodes) * judge.classes // COMPARED_NUMBERS)
         self.nodes = judge.val_nodes[::step]
         self.labels = judge.val_labels[::step]
