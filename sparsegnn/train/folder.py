@@ -5,14 +5,18 @@ run. Its files then move into place one by one. Readers look in `INCOMING` first
 move that was cut short. Nothing here imports torch.
 """
 
+import bz2
+import gzip
 import json
+import lzma
 import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -44,7 +48,7 @@ RESULTS = (
     CONFUSION,
     EMBEDDING,
 )
-_COMPRESSIONS = (".gz", ".bz2", ".xz", ".zip")
+COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 LOCK = ".sparsegnn.lock"
 INCOMING = ".sparsegnn-incoming"
@@ -90,7 +94,7 @@ def require_vacant(folder: Path, names: Collection[str] = RESULTS) -> None:
 
 def table_suffix(path: Path) -> str:
     """The format that `path` asks for: ".csv", ".tsv" or ".parquet". Any other is refused."""
-    compressed = path.suffix.lower() in _COMPRESSIONS
+    compressed = path.suffix.lower() in COMPRESSIONS
     suffix = Path(path.stem if compressed else path.name).suffix.lower()
     if suffix in (".csv", ".txt", ""):
         return ".csv"

@@ -14,6 +14,7 @@ from sparsegnn.train.structure import is_directed
 
 STEPS = 16
 NUMBERS_AT_ONCE = 2**25  # a large graph's classes are spread a few at a time
+CACHE_LINE = 16  # numbers; narrower rows cost as much to gather
 CORRECTION_ALPHA = 0.8
 PRIOR_SHARE = 0.01  # of every answer, so that no class is impossible, and a node out of reach gets the prior
 
@@ -45,7 +46,7 @@ class Propagation:
         out = rows.new_empty(
             len(alphas), len(rows if nodes is None else nodes), rows.shape[1], dtype=torch.float32
         )
-        width = max(1, NUMBERS_AT_ONCE // len(rows))
+        width = CACHE_LINE * max(1, NUMBERS_AT_ONCE // (CACHE_LINE * len(rows)))
         for first in range(0, rows.shape[1], width):
             power = rows[:, first : first + width].to(self.device, torch.float32)
             total = (1 - alpha) * power[index]

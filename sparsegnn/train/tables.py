@@ -1,13 +1,14 @@
 """The table of predictions, and how tables are written."""
 
-import csv
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import IO
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
 import torch
 from torch import Tensor
 
@@ -18,7 +19,7 @@ PARTS = ("train", "val", "test")
 # What a spreadsheet would run. A plain signed number is no formula.
 _FORMULA = r"\s*[=+\-@]|[\t\r]"
 _NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
-_CELL_BREAK = r"[\r\t;]"  # a spreadsheet may start a new cell there
+_CELL_BREAK = r'[,"\n\r\t;]'  # a spreadsheet may start a new cell at any of these
 
 
 def decide(logits: Tensor, class_weights: Sequence[float]) -> Tensor:
@@ -48,14 +49,16 @@ def prediction_table(
 def write_table(table: pd.DataFrame, path: Path | None) -> None:
     """Write CSV, or by the suffix TSV or Parquet. With no `path`, write CSV to stdout."""
     if path is None:
-        _write_text(table, sys.stdout, ",")
+        sys.stdout.flush()
+        _write_text(table, sys.stdout.buffer, ",")
         return
     suffix = folder.table_suffix(path)
     with folder.atomic(path) as draft:
         if suffix == ".parquet":
             table.to_parquet(draft, index=False)
         else:
-            _write_text(table, draft, "\t" if suffix == ".tsv" else ",")
+            with folder.COMPRESSIONS.get(path.suffix.lower(), open)(draft, "wb") as file:
+                _write_text(table, file, "\t" if suffix == ".tsv" else ",")
 
 
 def is_escaped(table: pd.DataFrame) -> bool:
@@ -69,13 +72,19 @@ def _is_formula(cells: pd.Series) -> pd.Series:
     return cells.str.match(_FORMULA, na=False) & ~cells.str.fullmatch(_NUMBER, na=False)
 
 
-def _write_text(table: pd.DataFrame, file: Path | TextIO, separator: str) -> None:
-    """A cell that a spreadsheet would take for a formula gets an apostrophe in front."""
+def _write_text(table: pd.DataFrame, file: IO[bytes], separator: str) -> None:
+    """A cell that a spreadsheet would take for a formula gets an apostrophe in front.
+
+    Arrow writes numbers ten times as fast as pandas. It quotes all text or none.
+    """
     table = table.copy(deep=False)
-    splits_cells = table.columns.str.contains(_CELL_BREAK).any()
+    needs_quotes = table.columns.str.contains(_CELL_BREAK).any()
     for name in table.select_dtypes(exclude="number"):
         cells = table[name].astype("string")
         table[name] = cells.mask(_is_formula(cells), "'" + cells)
-        splits_cells |= cells.str.contains(_CELL_BREAK, na=False).any()
-    quoting = csv.QUOTE_NONNUMERIC if splits_cells else csv.QUOTE_MINIMAL
-    table.to_csv(file, index=False, sep=separator, quoting=quoting, lineterminator="\n")
+        needs_quotes |= cells.str.contains(_CELL_BREAK, na=False).any()
+    options = pyarrow.csv.WriteOptions(
+        include_header=False, delimiter=separator, quoting_style="needed" if needs_quotes else "none"
+    )
+    pyarrow.csv.write_csv(pa.table({name: [name] for name in table.columns}), file, options)
+    pyarrow.csv.write_csv(pa.Table.from_pandas(table, preserve_index=False), file, options)
