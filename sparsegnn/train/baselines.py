@@ -1,4 +1,4 @@
-"""The simple models that every run is compared with. Each has its one setting chosen on validation nodes."""
+"""The simple models that every run is compared with. Each has its settings chosen on validation nodes."""
 
 import copy
 from operator import itemgetter
@@ -27,9 +27,14 @@ FEWEST_SAMPLED = 20_000  # nodes
 
 
 def label_propagation(propagation: Propagation, judge: Judge) -> Vote:
-    """Label propagation with the best of `ALPHAS`."""
-    answers = propagation.of_labels(judge.train_labels, judge.prior, ALPHAS, judge.val_nodes)
-    return Vote(None, alpha=ALPHAS[max(range(len(ALPHAS)), key=lambda place: _merit(answers[place], judge))])
+    """Label propagation with the best of `ALPHAS`, with any edge weights or without: amounts need not be ties."""
+    tried = []
+    for unweighted in (False,) if propagation.weight is None else (False, True):
+        edges = propagation.unweighted() if unweighted else propagation
+        answers = edges.of_labels(judge.train_labels, judge.prior, ALPHAS, judge.val_nodes)
+        for alpha, logits in zip(ALPHAS, answers, strict=True):
+            tried.append((_merit(logits, judge), Vote(None, alpha=alpha, unweighted=unweighted)))
+    return max(tried, key=itemgetter(0))[1]
 
 
 def logistic_regression(data: Data, judge: Judge) -> NodeClassifier:

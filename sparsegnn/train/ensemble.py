@@ -29,6 +29,7 @@ class Vote(NamedTuple):
     alpha: float = 0.0  # of the smoothing, or of label propagation
     sharpness: float = 1.0  # 1 / temperature
     weight: float = 1.0
+    unweighted: bool = False  # label propagation leaves out the edge weights
 
     @property
     def propagates(self) -> bool:
@@ -53,7 +54,8 @@ def tally(
     total = None
     for vote in votes:
         if vote.model is None:
-            logits = propagation().of_labels(labels, prior, [vote.alpha])[0]
+            edges = propagation().unweighted() if vote.unweighted else propagation()
+            logits = edges.of_labels(labels, prior, [vote.alpha])[0]
         elif vote.propagates:
             corrected = propagation().corrected(logits_of(vote.model).softmax(1), labels, vote.correct)
             logits = propagation().smoothed(corrected, prior, [vote.alpha])[0]

@@ -1,5 +1,6 @@
 """Label propagation (Zhou et al. 2004) and correct-and-smooth (Huang et al. 2021)."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -33,8 +34,14 @@ class Propagation:
         self.weight = None
         if weight is not None and weight.any() and weight.min() >= 0:
             self.weight = (weight / weight.max()).to(device, torch.float32)
-        degree = self._sum(torch.ones(nodes, 1, dtype=torch.float32, device=device))
-        self.scale = degree.masked_fill(degree == 0, 1).rsqrt()
+        self.scale = self._scale()
+
+    def unweighted(self) -> "Propagation":
+        """The same edges, each with the weight 1."""
+        plain = copy.copy(self)
+        plain.weight = None
+        plain.scale = plain._scale()
+        return plain
 
     def spread(self, rows: Tensor, alphas: Sequence[float], nodes: Tensor | None = None) -> Tensor:
         """[A, n, C]: for each alpha, h after `STEPS` of h = alpha S h + (1 - alpha) rows, at `nodes` [n] or all.
@@ -76,6 +83,10 @@ class Propagation:
     ) -> Tensor:
         """Log-probabilities [A, n, C] from the result of `corrected`."""
         return _log_shares(self.spread(corrected, alphas, nodes), prior)
+
+    def _scale(self) -> Tensor:
+        degree = self._sum(torch.ones(self.patterns[0].shape[0], 1, dtype=torch.float32, device=self.device))
+        return degree.masked_fill(degree == 0, 1).rsqrt()
 
     def _sum(self, rows: Tensor) -> Tensor:
         with use_backend(backend_for(self.device).name):  # the caller's choice may be for a GPU alone

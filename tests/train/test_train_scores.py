@@ -67,6 +67,13 @@ def test_every_run_scores_both_baselines_on_its_own_split():
     assert fit(communities(features=0), epochs=1).baselines.keys() == {"label_propagation"}
 
 
+def test_misleading_edge_weights_do_not_weaken_label_propagation():
+    data = communities()
+    plain = fit(data, epochs=1).baselines["label_propagation"]
+    data.edge_weight = torch.where(data.y[data.edge_index[0]] == data.y[data.edge_index[1]], 1.0, 100.0)
+    assert fit(data, epochs=1).baselines["label_propagation"] == plain
+
+
 def test_the_scores_of_each_class_are_those_of_the_predictions():
     result = fit(rare([0.8, 0.2]), "sage", epochs=30)
     table = result.predictions
