@@ -69,6 +69,12 @@ def test_a_checkpoint_resumes_with_a_warning_that_it_has_no_checksum(tmp_path, m
     torch.testing.assert_close(result.logits, LOGITS["unfinished"], atol=1e-4, rtol=0)
 
 
+def test_an_ensemble_in_format_2_predicts_the_same(monkeypatch):
+    monkeypatch.chdir(RELEASE.with_name("format-2"))
+    table, expected = predict("run"), pd.read_csv("run/predictions.csv")
+    pd.testing.assert_frame_equal(table, expected, check_dtype=False, check_categorical=False, atol=1.1e-4)
+
+
 def resumed(name, folder, model, **options):
     shutil.copytree(RELEASE.with_name("before-ensembles") / name, folder, dirs_exist_ok=True)
     return fit(
