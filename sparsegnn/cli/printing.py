@@ -74,7 +74,7 @@ class Printer:
             f"{result.epoch_ms:,.1f} ms" if result.epoch_ms < 2000 else f"{result.epoch_ms / 1000:,.1f} s"
         )
         self.line("Speed", f"{duration} per epoch, with the {result.backend} backend")
-        self._classes(result, of_best)
+        self._per_class(result, of_best)
 
         def both(val: float, test: float) -> str:
             validation = f"validation {shown(val, metric)}"
@@ -108,7 +108,7 @@ class Printer:
             self.line("Result", score, "bold")
         self.warnings(result.warnings)
 
-    def _classes(self, result: "Result", of_best: str) -> None:
+    def _per_class(self, result: "Result", of_best: str) -> None:
         table = result.per_class
         self.line("Classes", f"precision  recall     F1    nodes  (on the {result.scored_on} nodes{of_best})")
         listed = table.index.isin(table["nodes"].nlargest(LISTED_CLASSES).index)
