@@ -1,15 +1,15 @@
 """The further kernels of the CPU backend. Without it, callers use torch's own operators for these jobs."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 
 from torch import Tensor
 
 from sparsegnn.kernels.backend import Backend
-from sparsegnn.kernels.entries import Csr, Entries
+from sparsegnn.kernels.entries import Entries
+from sparsegnn.kernels.host_algebra import HostAlgebra
 
 
-class HostBackend(Backend):
+class HostBackend(Backend, HostAlgebra):
     """A backend with dense kernels and sparse-sparse algebra. The rules of `Backend` hold here too."""
 
     has_fast_matmul: bool  # whether `matmul` is as fast as BLAS, so that it gains on a large result's memory
@@ -66,35 +66,3 @@ class HostBackend(Backend):
     @abstractmethod
     def from_slab(self, slab: Tensor, out: Tensor, bias: Tensor | None) -> None:
         """Fill the contiguous `out` with slab.T + bias, without the padding."""
-
-    # A run is a stretch of entries that are sorted by row and column, and distinct.
-
-    @abstractmethod
-    def run_length(self, entries: Entries, start: int) -> int:
-        """The length of the run that begins at entry `start`."""
-
-    @abstractmethod
-    def run_union(self, entries: Entries, split: int) -> tuple[Tensor, Tensor, Tensor]:
-        """For two runs that meet at `split`: the rows and columns of their union, and each entry's place in it."""
-
-    @abstractmethod
-    def run_intersection(self, a: Entries, b: Entries) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The rows and columns that two runs share, and the entry at each in `a` and in `b`."""
-
-    # C = A @ B for sparse A and B. Values are [E], all float32 or all float64.
-
-    @abstractmethod
-    def product_entries(
-        self, a: Entries, b: Entries, check_count: Callable[[int], None]
-    ) -> tuple[Tensor, Csr]:
-        """C's entries, sorted and distinct: their rows, and their CSR. `check_count` may refuse their number."""
-
-    @abstractmethod
-    def product_values(self, a: Entries, b: Entries, c: Entries, a_val: Tensor, b_val: Tensor) -> Tensor:
-        """C's values."""
-
-    @abstractmethod
-    def product_left_gradient(
-        self, a: Entries, b: Entries, c: Entries, b_val: Tensor, c_val: Tensor
-    ) -> Tensor:
-        """C @ B.T at A's entries."""

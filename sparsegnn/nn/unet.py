@@ -11,7 +11,7 @@ from sparsegnn.ops.checks import WIDE_FLOATS
 from sparsegnn.ops.recorder.operands import PLAIN_TYPES
 from sparsegnn.ops.sparse_product import sparse_product
 from sparsegnn.pattern import Pattern, structure_of
-from sparsegnn.pattern.cache import checked
+from sparsegnn.pattern.checking import checked
 
 
 class GraphUNet(torch_geometric.nn.GraphUNet):

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import NamedTuple, NoReturn
-from weakref import WeakKeyDictionary, WeakValueDictionary, ref
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from torch import Tensor
 from sparsegnn.compat import capturing, outside_transient_modes, unwrapped, version_of
 from sparsegnn.kernels import backend_for
 from sparsegnn.pattern.budget import Slot, ledger
-from sparsegnn.pattern.structure import Memo, Structure, check_size
+from sparsegnn.pattern.checking import checked, of_private_copies
+from sparsegnn.pattern.structure import Structure
 
 # Slices of one long tensor share its storage, and must not pile up while it lives.
 _PER_STORAGE = 8
@@ -25,8 +26,6 @@ class _Owned(NamedTuple):
 
 # A hit here proves nothing, since NumPy, DLPack and `.data` write without a trace: it is compared in full.
 _seen: WeakKeyDictionary[object, dict[tuple[int, ...], Slot]] = WeakKeyDictionary()
-# Private copies, by address. A memo lives no longer than its copy, so a hit here needs no comparison.
-_private: WeakValueDictionary[tuple[object, ...], Memo] = WeakValueDictionary()
 # Module buffers, with the state in which each was last compared.
 _owned: WeakKeyDictionary[torch.UntypedStorage, _Owned] = WeakKeyDictionary()
 
@@ -36,37 +35,6 @@ _STEPS: dict[str, Callable[[Structure], Structure]] = {
     "L": Structure.with_loops,
     "D": Structure.without_loops,
 }
-
-
-def _private_key(row: Tensor, col: Tensor, shape: tuple[int, int]) -> tuple[object, ...]:
-    return row.data_ptr(), col.data_ptr(), row.shape[0], shape, row.device
-
-
-def checked(row: Tensor, col: Tensor, shape: tuple[int, int]) -> Structure:
-    """A new structure on private copies of the indices."""
-    check_size(shape, row.shape[0])
-    if capturing(row):
-        raise RuntimeError(
-            "indices cannot be checked while a CUDA graph is being captured: build a Pattern before and pass "
-            "that, or run a module that owns its pattern once before"
-        )
-    row, col = unwrapped(row), unwrapped(col)
-    copies = outside_transient_modes(lambda: backend_for(row.device).copy_indices(row, col, shape))
-    if copies is None:
-        _refuse(row, col, shape)
-    structure = Structure.of(copies[0], copies[1], shape, loops=copies[2])
-    if structure.nnz:
-        _private[_private_key(structure.row, structure.col, shape)] = structure.memo
-    return structure
-
-
-def _refuse(row: Tensor, col: Tensor, shape: tuple[int, int]) -> NoReturn:
-    for name, index, size in ("row (target node)", row, shape[0]), ("column (source node)", col, shape[1]):
-        outside = ((index < 0) | (index >= size)).nonzero()
-        if len(outside):
-            entry = int(outside[0])
-            raise IndexError(f"entry {entry} has {name} {int(index[entry])}, outside the range [0, {size})")
-    raise RuntimeError("the indices changed while they were being read")
 
 
 def cached(
@@ -157,14 +125,10 @@ def _buffer_of(row: Tensor, col: Tensor) -> Tensor | None:
 
 def resolve(row: Tensor, col: Tensor, rows: int, cols: int, steps: str) -> Structure:
     """The structure that a `Traced` with these fields stands for."""
-    if (memo := _private.get(_private_key(row, col, (rows, cols)))) is not None:
-        structure = Structure(row, col, (rows, cols), memo)
-    elif (memo := _private.get(_private_key(col, row, (cols, rows)))) is not None:
-        structure = Structure(row, col, (rows, cols), memo, flipped=True)
-    elif (buffer := _buffer_of(row, col)) is not None:
-        structure = owned(buffer, (rows, cols))
-    else:
-        structure = cached(row, col, (rows, cols))
+    structure = of_private_copies(row, col, (rows, cols))
+    if structure is None:
+        buffer = _buffer_of(row, col)
+        structure = cached(row, col, (rows, cols)) if buffer is None else owned(buffer, (rows, cols))
     structure.on_this_stream()
     for step in steps:
         structure = _STEPS[step](structure)

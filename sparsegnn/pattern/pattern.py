@@ -17,7 +17,8 @@ from sparsegnn.compat import (
     under_functorch,
     unwrapped,
 )
-from sparsegnn.pattern.cache import cached, checked, resolve
+from sparsegnn.pattern.cache import cached, resolve
+from sparsegnn.pattern.checking import checked
 from sparsegnn.pattern.structure import Structure, check_size
 from sparsegnn.pattern.traced import AnyStructure, Traced
 

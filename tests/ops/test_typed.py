@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sparsegnn.ops.typed import Typed, mean_shares, typed_spmm
-from sparsegnn.pattern.cache import checked
+from sparsegnn.pattern.checking import checked
 
 
 def graph(rows, cols, edges, types, device):

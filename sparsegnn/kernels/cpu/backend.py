@@ -12,17 +12,16 @@ from sparsegnn.formula import Program
 from sparsegnn.kernels import dropout as dropout_hash
 from sparsegnn.kernels.backend import sum_dtype
 from sparsegnn.kernels.cpu import generated, programs
+from sparsegnn.kernels.cpu.algebra import CpuAlgebra
 from sparsegnn.kernels.cpu.handwritten import (
     attention,
     dropout,
     groups,
-    gustavson,
     indices,
     matmul,
     nonzeros,
     products,
     ranges,
-    runs,
     sampling,
     transpose,
 )
@@ -62,7 +61,7 @@ def _rounded(out: Tensor, like: Tensor) -> Tensor:
     return out.half() if like.dtype is torch.float16 else out
 
 
-class Cpu(HostBackend):
+class Cpu(CpuAlgebra, HostBackend):
     """Numba kernels. `Backend` and `HostBackend` say what each method computes."""
 
     name = "cpu"
@@ -77,15 +76,9 @@ class Cpu(HostBackend):
     nonzeros = staticmethod(nonzeros.nonzeros)
     reduce_groups = staticmethod(groups.reduce_groups)
     gather_groups = staticmethod(groups.gather_groups)
-    run_length = staticmethod(runs.run_length)
-    run_union = staticmethod(runs.run_union)
-    run_intersection = staticmethod(runs.run_intersection)
     transposed = staticmethod(transpose.transposed)
     to_slab = staticmethod(transpose.to_slab)
     from_slab = staticmethod(transpose.from_slab)
-    product_entries = staticmethod(gustavson.product_entries)
-    product_values = staticmethod(gustavson.product_values)
-    product_left_gradient = staticmethod(gustavson.product_left_gradient)
     sample_edges = staticmethod(sampling.sample_edges)
     number_nodes = staticmethod(sampling.number_nodes)
 

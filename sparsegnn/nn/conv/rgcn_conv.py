@@ -12,7 +12,7 @@ from sparsegnn.nn.relational import RelationalLayer
 from sparsegnn.ops.products import reduce_rows
 from sparsegnn.ops.typed import Typed, mean_shares, typed_spmm
 from sparsegnn.pattern import Structure
-from sparsegnn.pattern.cache import checked
+from sparsegnn.pattern.checking import checked
 from sparsegnn.pattern.structure import LIMIT
 
 Inputs = Features | tuple[Features | None, Features] | None
