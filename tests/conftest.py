@@ -21,6 +21,8 @@ KERNELS = [
     "spmm",
     "sddmm",
     "spmm_backward",
+    "convolve",
+    "convolve_backward",
     "extremum",
     "edge_softmax",
     "attention",

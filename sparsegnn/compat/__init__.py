@@ -17,7 +17,7 @@ from sparsegnn.compat.modes import (
     without_autocast,
     without_functorch,
 )
-from sparsegnn.compat.modules import ObservingModule, has_global_hooks, has_own_hooks, submodule
+from sparsegnn.compat.modules import ObservingModule, has_global_hooks, has_own_hooks, parameter, submodule
 from sparsegnn.compat.profiling import memory_changes
 from sparsegnn.compat.tensors import (
     is_batched,
@@ -48,6 +48,7 @@ __all__ = [
     "memory_changes",
     "operator_hook",
     "outside_transient_modes",
+    "parameter",
     "portable",
     "register_tree",
     "saves_operands",

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 Result = TypeVar("Result")
 
@@ -19,9 +20,7 @@ warnings.filterwarnings(
 
 def tracing() -> bool:
     """Whether calls are recorded: by `torch.compile`, `torch.export`, `torch.jit.trace` or a dispatch mode."""
-    if torch.compiler.is_compiling():
-        return True
-    return torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    return is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def portable() -> bool:

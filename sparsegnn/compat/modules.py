@@ -9,7 +9,14 @@ _ALL = torch.nn.modules.module
 
 def submodule(module: torch.nn.Module, name: str) -> Any:
     """The child of that name, or None, without the cost of `Module.__getattr__`."""
-    return module._modules.get(name)
+    children = module._modules
+    return children[name] if name in children else module.__dict__.get(name)
+
+
+def parameter(module: torch.nn.Module, name: str) -> Any:
+    """`getattr` for what is usually a parameter, without the cost of `Module.__getattr__`."""
+    own = module._parameters
+    return own[name] if name in own and name not in module.__dict__ else getattr(module, name)
 
 
 def has_own_hooks(module: torch.nn.Module) -> bool:

@@ -14,6 +14,7 @@ Callers have checked all shapes, dtypes and devices. Tensors may have any stride
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,8 +22,9 @@ from torch import Tensor
 
 from sparsegnn.compat import without_autocast
 from sparsegnn.formula import Program
-from sparsegnn.kernels import dropout, sampling
-from sparsegnn.kernels.entries import Csr, Entries
+from sparsegnn.kernels import convolution, dropout, sampling
+from sparsegnn.kernels.convolution import Convolution, Gradients, Kept
+from sparsegnn.kernels.entries import Copied, Csr, Entries
 from sparsegnn.kernels.interpreter import evaluate_in_blocks
 from sparsegnn.kernels.sampling import Draw, Drawn, InEdges, Scratch
 from sparsegnn.kernels.storage import explains_wrappers
@@ -59,16 +61,19 @@ class Backend(ABC):
     # Structure
 
     @explains_wrappers
-    def copy_indices(
-        self, row: Tensor, col: Tensor, shape: tuple[int, int]
-    ) -> tuple[Tensor, Tensor, int] | None:
-        """int32 copies of unchecked indices and the number on the diagonal, or None if one is out of range."""
+    def copy_indices(self, row: Tensor, col: Tensor, shape: tuple[int, int]) -> Copied | None:
+        """Copies of unchecked indices, with the number on the diagonal, or None if one is out of range."""
         outside = (row < 0) | (row >= shape[0]) | (col < 0) | (col >= shape[1])
         faults, loops = torch.stack([outside, row == col]).sum(1).tolist()
         if faults:
             return None
         row, col = (i.to(torch.int32, copy=True, memory_format=torch.contiguous_format) for i in (row, col))
-        return row, col, loops
+        return Copied(row, col, loops)
+
+    def with_diagonal(self, entries: Entries) -> Copied:
+        """The entries, then (0, 0), (1, 1) and so on down the diagonal."""
+        diagonal = torch.arange(min(entries.shape), dtype=torch.int32, device=entries.row.device)
+        return Copied(torch.cat([entries.row, diagonal]), torch.cat([entries.col, diagonal]), None)
 
     def same_indices(self, entries: Entries, row: Tensor, col: Tensor) -> bool:
         """Whether `row` and `col`, of length E and int32 or int64, hold these entries."""
@@ -184,6 +189,30 @@ class Backend(ABC):
             self.sddmm(entries, grad, x, row_scale, col_scale),
             self.spmm(entries.T, values, grad, col_scale, row_scale),
         )
+
+    # Dense products of a tall matrix, in float32 or float64, and the convolution; see `kernels.convolution`.
+
+    def matmul(self, a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
+        """a [N, K] @ b [K, F] + addend, which is [F] or [N, F]."""
+        return torch.mm(a, b) if addend is None else torch.addmm(addend, a, b)
+
+    def transposed_matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """a.T @ b for a [N, K] and b [N, F]."""
+        return torch.mm(a.T, b)
+
+    def fuses_convolution(self, rows: int, inner: int, width: int) -> bool:
+        """Whether `convolve` multiplies that many rows, from `inner` to `width` numbers, as it aggregates them."""
+        return False
+
+    def convolve(self, entries: Entries, how: Convolution, *operands: Any) -> tuple[Tensor, ...]:
+        """See `convolution.convolve`."""
+        return convolution.convolve(self, entries, how, *operands)
+
+    def convolve_backward(
+        self, entries: Entries, how: Convolution, kept: Kept, grad: Tensor, need_bias: bool
+    ) -> Gradients:
+        """See `convolution.gradients`."""
+        return convolution.gradients(self, entries, how, kept, grad, need_bias)
 
     # Typed products. Features are [rows, B, K], for B diagonal blocks, and float32 or float64. By default the pairs'
     # sums are stored and multiplied in padded tiles, so the number of calls does not depend on that of the types.

@@ -1,7 +1,7 @@
 """What a kernel may know about a sparse matrix's structure."""
 
-from collections.abc import Callable, Hashable
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -14,6 +14,16 @@ class Csr(NamedTuple):
     indptr: Tensor  # [N + 1]
     indices: Tensor  # [E], the column at each position
     order: Tensor | None  # [E], the entry at each position; None when position p holds entry p
+
+
+class Copied(NamedTuple):
+    """New, contiguous int32 indices that are in range, and what was learned while they were made."""
+
+    row: Tensor
+    col: Tensor
+    loops: int | None  # the number on the diagonal, if it is known
+    is_coalesced: bool | None = None  # whether they are sorted by row and column, and distinct
+    derived: Mapping[Any, Any] = {}  # for `Entries.derived`, by (its key, whether it is the transpose's)
 
 
 class Entries(Protocol):

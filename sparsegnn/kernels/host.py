@@ -1,6 +1,8 @@
 """The further kernels of the CPU backend. Without it, callers use torch's own operators for these jobs."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -9,19 +11,57 @@ from sparsegnn.kernels.entries import Entries
 from sparsegnn.kernels.host_algebra import HostAlgebra
 
 
+class Projection(NamedTuple):
+    """The sizes of several linear maps of one input [N, inner]."""
+
+    inner: int
+    widths: tuple[int, ...]
+    shapes: tuple[tuple[int, ...], ...]  # of a row of each result, such as (heads, width of a head)
+    vectors: int  # with which each head of the first result is multiplied
+
+
 class HostBackend(Backend, HostAlgebra):
     """A backend with dense kernels and sparse-sparse algebra. The rules of `Backend` hold here too."""
 
-    has_fast_matmul: bool  # whether `matmul` is as fast as BLAS, so that it gains on a large result's memory
-    has_faster_matmul: bool  # whether it and `transposed_matmul` beat BLAS even within the cache
+    @abstractmethod
+    def beats_blas(self, rows: int, inner: int, width: int) -> bool:
+        """Whether our kernel is known to be the faster for [rows, inner] @ [inner, width]. `matmul` then uses it."""
 
     @abstractmethod
-    def matmul(self, a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
-        """A tall a [N, K] @ b [K, F] + addend, which is [F] or [N, F]. All are float32."""
+    def linear_backward(
+        self, grad: Tensor, x: Tensor | None, weight: Tensor | None, need_bias: bool
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """grad @ weight, grad.T @ x and the sum of grad's rows, in one pass of our kernel. None leaves one out."""
 
     @abstractmethod
-    def transposed_matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """a.T @ b for a [N, K] and b [N, F] in float32."""
+    def project(
+        self,
+        how: Projection,
+        x: Tensor,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor | None],
+        vectors: Sequence[Tensor],
+    ) -> tuple[Tensor, ...]:
+        """Each x @ weight.T + bias, and then the first one's dot products [N, H] with each of `vectors` [1, H, F].
+
+        It is for sizes that `fuses_convolution` admits, and heads of at most 512 numbers.
+        """
+
+    @abstractmethod
+    def project_backward(
+        self,
+        how: Projection,
+        needs: Sequence[bool],
+        grads: Sequence[Tensor],
+        x: Tensor | None,
+        v: Tensor | None,
+        weights: Sequence[Tensor | None],
+        vectors: Sequence[Tensor],
+    ) -> list[Tensor | None]:
+        """The gradients of x, the weights and the biases, as `needs` flags them, and of the vectors.
+
+        v is the first result. A factor may be None if no gradient that is needed reads it.
+        """
 
     @abstractmethod
     def add(self, x: Tensor, addend: Tensor) -> Tensor:

@@ -29,8 +29,13 @@ class _Sized(Protocol):
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
     """`torch.empty`, on huge pages when large: faults on small pages can take as long as the kernel."""
-    out = torch.empty(shape, dtype=dtype, device=device)
-    if sys.platform == "linux" and type(out) is Tensor and out.is_cpu and out.nbytes >= _HUGE_FROM:
+    # torch parses separate sizes faster than a tuple of them.
+    out = (
+        torch.empty(*shape, dtype=dtype, device=device)
+        if shape
+        else torch.empty((), dtype=dtype, device=device)
+    )
+    if type(out) is Tensor and out.nbytes >= _HUGE_FROM and out.is_cpu and sys.platform == "linux":
         skip = -out.data_ptr() % mmap.PAGESIZE
         whole_pages = (out.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
         _madvise(out.data_ptr() + skip, whole_pages, mmap.MADV_HUGEPAGE)
@@ -39,9 +44,11 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) 
 
 def like_rows(entries: _Sized, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Room for features like x for each row: [N, F] or [N, H, F], by default in x's dtype."""
-    return empty((entries.shape[0], *x.shape[1:]), dtype or x.dtype, x.device)
+    _, *row = x.shape
+    return empty((entries.shape[0], *row), dtype or x.dtype, x.device)
 
 
 def like_entries(entries: _Sized, x: Tensor) -> Tensor:
     """Room for one coefficient for each entry and head of the features x: [E] or [E, H]."""
-    return empty((entries.nnz, *x.shape[1:-1]), sum_dtype(x.dtype), x.device)
+    _, *heads, _ = x.shape
+    return empty((entries.nnz, *heads), sum_dtype(x.dtype), x.device)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_geometric.utils import scatter
 
 from sparsegnn import ops
-from sparsegnn.compat import saves_operands, smaller
+from sparsegnn.compat import parameter, saves_operands, smaller, submodule
 from sparsegnn.kernels import sum_dtype
 from sparsegnn.nn import pyg
 from sparsegnn.nn.adjacency import Adjacency, Form
@@ -16,13 +16,14 @@ from sparsegnn.nn.fallback import Unsupported
 from sparsegnn.nn.features import Features, Pair, pair
 from sparsegnn.nn.graphs import Graph, with_attention_weights
 from sparsegnn.nn.layer import Layer, Size
-from sparsegnn.nn.linear import is_plain, linear
+from sparsegnn.nn.linear import is_plain, linear, plain_map
 from sparsegnn.ops.attention import attention_weights, fused_attention
 from sparsegnn.ops.checks import as_tensor_like, cast, check
 from sparsegnn.ops.conditions import positive
 from sparsegnn.ops.dense import add, dropout
 from sparsegnn.ops.formulas import Formula
 from sparsegnn.ops.products import reduce_rows
+from sparsegnn.ops.projection import project
 from sparsegnn.ops.recorder import can_record
 from sparsegnn.ops.scores import Score, scores_of
 from sparsegnn.ops.spmm import count_power, scaled_spmm, spread_rows
@@ -195,6 +196,29 @@ class AttentionLayer(Layer):
     def _split_heads(self, module: torch.nn.Module, x: Features) -> Tensor:
         return linear(module, x).unflatten(-1, (self.heads, self.out_channels))
 
+    def _projected(
+        self,
+        adjacency: Adjacency,
+        x: Features | Pair,
+        names: tuple[str, ...],
+        *vectors: Tensor,
+        skip: Any = None,
+    ) -> tuple[Tensor, ...] | None:
+        """`_split_heads` for the modules of those names, skip(x), and the first's `head_dots`; or None.
+
+        It is one operator, for one feature matrix and plain linear maps.
+        """
+        maps: list[Any] = [plain_map(submodule(self, name)) for name in names]
+        shapes: Any = ((self.heads, self.out_channels),) * len(names)
+        if skip is not None:
+            maps.append(plain_map(skip))
+            shapes += ((self.heads * self.out_channels if self.concat else self.out_channels,),)
+        return (
+            None
+            if any(found is None for found in maps)
+            else project(adjacency.structure, x, maps, shapes, vectors)
+        )
+
     def _edge_heads(self, features: Tensor) -> Tensor:
         """[E, heads, out_channels], for a formula."""
         mapped = torch.nn.functional.linear(features, self.lin_edge.weight, self.lin_edge.bias)
@@ -226,7 +250,8 @@ class AdditiveAttentionLayer(AttentionLayer):
 
     def _residual(self, target: Features | None) -> Tensor | None:
         """Call it before the other linear maps: lazy ones draw their weights in the order of their calls."""
-        return None if self.res is None or target is None else linear(self.res, target)
+        res = submodule(self, "res")
+        return None if res is None or target is None else linear(res, target)
 
     def _result(
         self,
@@ -240,7 +265,7 @@ class AdditiveAttentionLayer(AttentionLayer):
         """What `forward` returns. Under autocast, the parameter `att` widens the weights and so the result."""
         out, weights = attended
         dtype = torch.promote_types(out.dtype, att.dtype)
-        out = self._merge_heads(out, dtype, residual, self.bias)
+        out = self._merge_heads(out, dtype, residual, parameter(self, "bias"))
         if not return_weights:
             return out
         assert weights is not None

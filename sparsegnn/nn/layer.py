@@ -19,8 +19,9 @@ from sparsegnn.nn.fallback import (
 )
 from sparsegnn.nn.features import Features, Pair, is_dense, pair
 from sparsegnn.nn.graphs import Graph, Parsed, is_edge_index, is_pyg_form, parse, refuse_weights_beside
-from sparsegnn.ops.checks import cast, check
+from sparsegnn.ops.checks import FLOATS, cast, check
 from sparsegnn.ops.nonzeros import Nonzeros
+from sparsegnn.pattern import structure_of_edges
 
 Size = tuple[int, int] | None
 
@@ -121,7 +122,10 @@ class Layer(compiled.MessagePassing):
     ) -> Adjacency:
         """The graph as this layer applies it to x: under its flow, aggregation, node_dim and explainer mask."""
         try:
-            adjacency = self._read(graph, x, edge_weight, size, edge_attr)
+            if edge_weight is None and size is None and self._is_usual(graph, x):
+                adjacency = self._read_usual(graph, x, edge_attr)
+            else:
+                adjacency = self._read(graph, x, edge_weight, size, edge_attr)
         except (TypeError, ValueError) as error:
             self._refuse(error)
         except IndexError as error:
@@ -132,6 +136,26 @@ class Layer(compiled.MessagePassing):
         if (self._last_fallback is not None or self._last_runs is not None) and not tracing():
             self._last_fallback = self._last_runs = None
         return adjacency
+
+    def _is_usual(self, graph: Any, x: Any) -> bool:
+        """Whether this is a plain `edge_index` beside one plain feature matrix, for which `_read` decides nothing."""
+        return (
+            type(graph) is Tensor
+            and type(x) is Tensor
+            and graph.layout is torch.strided
+            and graph.dtype is torch.int64
+            and x.dtype in FLOATS
+            and x.dim() == 2
+            and self.node_dim in (0, -2)
+            and not (self._is_flipped or self._torch_masks or pyg.is_explained(self))
+        )
+
+    def _read_usual(self, graph: Any, x: Any, edge_attr: Tensor | None) -> Adjacency:
+        nodes, dtype = x.shape[0], x.dtype
+        reduce = REDUCTIONS[type(submodule(self, "aggr_module"))]
+        call = Call(Form.EDGES, False, self._swapped, x, dtype, False)
+        structure = structure_of_edges(graph, (nodes, nodes))
+        return Adjacency(structure, sum_dtype(dtype), reduce, self.node_dim, call, features=edge_attr)
 
     def _read(
         self, graph: Any, x: Features | Pair, weights: Tensor | None, size: Size, edge_attr: Tensor | None

@@ -8,11 +8,11 @@ import torch_geometric.nn
 from torch import Tensor
 
 from sparsegnn import ops
-from sparsegnn.compat import has_global_hooks, has_own_hooks, portable, saves_operands, submodule
+from sparsegnn.compat import has_global_hooks, has_own_hooks, parameter, portable, saves_operands, submodule
+from sparsegnn.kernels.convolution import GATHER_COST
 from sparsegnn.nn.adjacency import Adjacency
 from sparsegnn.nn.features import Features, dense, is_dense
 from sparsegnn.ops import dense as dense_ops
-from sparsegnn.ops.checks import cast
 from sparsegnn.ops.nonzeros import Nonzeros
 from sparsegnn.ops.spmm import count_power
 from sparsegnn.sparse import SparseMatrix, from_torch_sparse
@@ -39,12 +39,21 @@ class Linear(torch.nn.Linear):
 
 _PLAIN = (torch_geometric.nn.Linear, torch.nn.Linear, Linear)
 _PLAIN_WEIGHTS = (torch.nn.Parameter, Tensor)
-_GATHER_COST = 8  # of a number, in multiply-adds
+
+Map = tuple[Tensor, Tensor | None]  # a weight [F, K] and a bias
 
 
 def is_plain(module: torch.nn.Module) -> bool:
     """Whether calling `module` is `affine` and nothing else. A lazy module has a hook until its first call."""
-    return type(module) in _PLAIN and _runs_forward_alone(module) and type(module.weight) in _PLAIN_WEIGHTS
+    return plain_map(module) is not None
+
+
+def plain_map(module: Any) -> Map | None:
+    """The weight and the bias of a module that `is_plain`, or else None."""
+    if type(module) not in _PLAIN or not _runs_forward_alone(module):
+        return None
+    weight = parameter(module, "weight")
+    return (weight, parameter(module, "bias")) if type(weight) in _PLAIN_WEIGHTS else None
 
 
 def _runs_forward_alone(module: torch.nn.Module) -> bool:
@@ -55,21 +64,28 @@ def linear(module: Any, x: Features, addend: Tensor | None = None) -> Tensor:
     """module(x) + addend, where x may be sparse."""
     if not is_dense(x) and isinstance(getattr(module, "weight", None), torch.nn.UninitializedParameter):
         module(torch.empty(0, x.shape[1], dtype=x.dtype, device=x.device))
-    if not is_plain(module):
+    found = plain_map(module)
+    if found is None:
         out = module(dense(x))
-    elif addend is not None and module.bias is None:
-        return affine(x, module.weight, addend)
+    elif addend is not None and found[1] is None:
+        return affine(x, found[0], addend)
     else:
-        out = affine(x, module.weight, module.bias)
+        out = affine(x, *found)
     return out if addend is None else out + addend
 
 
-def network(module: Any, x: Tensor) -> Tensor:
-    """module(x), with the linear maps of a plain `Sequential` on our kernels."""
+def steps_of(module: Any) -> list[Any]:
+    """The modules that a call of `module` calls in turn: those of a plain `Sequential`, or else itself."""
     if type(module) is not torch.nn.Sequential or not _runs_forward_alone(module):
-        return affine(x, module.weight, module.bias) if is_plain(module) else module(x)
-    for step in module:
-        x = network(step, x)
+        return [module]
+    return [step for child in module for step in steps_of(child)]
+
+
+def network(steps: Iterable[Any], x: Tensor) -> Tensor:
+    """x through each module of `steps`, with the linear maps on our kernels."""
+    for step in steps:
+        found = plain_map(step)
+        x = step(x) if found is None else affine(x, *found)
     return x
 
 
@@ -88,14 +104,21 @@ def linear_before_aggregation(
     width_out, width_in = module.weight.shape
     if torch.compiler.is_compiling() or portable():
         return bool(width_out < width_in)
+    cost = cost_of_mapping_first(adjacency, x, width_in, width_out, copies)
+    return default if cost == 0 else cost < 0
+
+
+def cost_of_mapping_first(
+    adjacency: Adjacency, x: Tensor, width_in: int, width_out: int, copies: bool
+) -> int:
+    """Beyond that of aggregating first, in multiply-adds. See `linear_before_aggregation`."""
     # Features that need no gradient are aggregated in one direction only.
     passes = 2 if torch.is_grad_enabled() and not x.requires_grad else 1
     (rows, cols), nnz = adjacency.structure.shape, adjacency.structure.nnz
     gathers = nnz * (passes * width_out - width_in)
     if copies and _needs_copy(adjacency, x):
         gathers += cols * width_in
-    cost = gathers * _GATHER_COST + (cols - rows) * width_in * width_out
-    return default if cost == 0 else cost < 0
+    return gathers * GATHER_COST + (cols - rows) * width_in * width_out
 
 
 def all_linear_before_aggregation(adjacency: Adjacency, x: Features, modules: Iterable[Any]) -> bool:
@@ -120,20 +143,6 @@ def read_by_edges(adjacency: Adjacency, x: Features) -> Features:
 
 def _needs_copy(adjacency: Adjacency, x: Features) -> bool:
     return adjacency.call.swapped and saves_operands() and is_dense(x)
-
-
-def neighbours_and_root(
-    adjacency: Adjacency, source: Features, module: Any, target: Features | None, root: Any
-) -> Tensor:
-    """module(A source) + root(target), in the cheaper order. Either of the last two may be None."""
-    has_root = target is not None and root is not None
-    copies = not (has_root and target is source)  # otherwise PyG's backward reads the source itself too
-    if not linear_before_aggregation(adjacency, source, module, default=False, copies=copies):
-        out = linear(module, adjacency.apply(dense(source)))
-        return linear(root, target, out) if has_root else out  # type: ignore[arg-type]
-    mapped = affine(read_by_edges(adjacency, source) if copies else source, module.weight)
-    bias = None if module.bias is None else cast(module.bias, mapped.dtype)  # as autocast would
-    return adjacency.apply(mapped, linear(root, target, bias) if has_root else bias)  # type: ignore[arg-type]
 
 
 def unhooked_maps_reason(layer: Any) -> str | None:

@@ -232,6 +232,11 @@ def caches_set_aside(layer: MessagePassing) -> Iterator[None]:
 # Explainers and hooks
 
 
+def is_explained(layer: MessagePassing) -> bool:
+    """Whether an explainer is at work on the layer."""
+    return bool(layer._explain)
+
+
 def explainer_mask(layer: MessagePassing, shape: tuple[int, int], edges: int) -> Tensor | None:
     """The factor that an explainer puts on each edge of a graph with this `shape` and number of `edges`."""
     if not layer._explain or "explain_message" in layer.__dict__:

@@ -6,15 +6,13 @@ import torch
 from torch import Tensor
 
 from sparsegnn.compat import is_batched_gradient, outside_transient_modes, tracing, under_functorch, unwrapped
-from sparsegnn.kernels import chosen, has_host_backend, host_backend, is_wrapper
+from sparsegnn.kernels import CPU, chosen, has_host_backend, host_backend, is_wrapper
 from sparsegnn.ops.attention import draw_seed
+from sparsegnn.ops.checks import are_plain
 from sparsegnn.ops.nonzeros import Nonzeros
 from sparsegnn.ops.routing import differentiable, needs_plain_torch
 from sparsegnn.ops.spmm import scaled_spmm
 
-_LEAST_PRODUCT = 1 << 19  # multiply-adds, in whole registers; below that the call costs more than it saves
-_LEAST_ROWS = 512
-_MOST_WEIGHTS = 1 << 18  # a larger weight leaves the cache, and BLAS does better
 _LEAST_TRANSPOSE = 1 << 14  # numbers
 _LEAST_SUM = 1 << 20  # numbers
 
@@ -94,66 +92,41 @@ def _fit(x: Tensor | Nonzeros, weight: Tensor, addend: Tensor | None, dtype: tor
     """Whether `weight` and `addend` are plain tensors of `dtype` on the CPU, and `addend` has a valid shape."""
     if addend is not None and addend.shape not in (weight.shape[:1], (x.shape[0], weight.shape[0])):
         return False
-    return _is_plain(weight, dtype) and (addend is None or _is_plain(addend, dtype))
-
-
-def _is_plain(x: Tensor, dtype: torch.dtype) -> bool:
-    return type(x) in _PLAIN and x.dtype is dtype and x.is_cpu and x.layout is torch.strided
-
-
-def _beats_blas(rows: int, inner: int, width: int) -> bool:
-    kernels = host_backend()
-    return kernels.has_faster_matmul or (kernels.has_fast_matmul and rows * max(inner, width) >= _LEAST_SUM)
+    return are_plain(dtype, CPU, weight, addend)
 
 
 def _suits_kernel(x: Tensor, weight: Tensor, addend: Tensor | None) -> bool:
-    if torch.compiler.is_compiling() or x.dim() != 2 or weight.dim() != 2:
+    if tracing() or x.dim() != 2 or weight.dim() != 2 or not (x.is_cpu and has_host_backend()):
         return False
     (rows, inner), (width, depth) = x.shape, weight.shape
     return (
-        _is_eager_cpu(x)
-        and rows >= max(4 * width, _LEAST_ROWS)
-        and chosen.name in ("", "cpu")
-        and rows * max(inner, 16) * max(width, 16) >= _LEAST_PRODUCT
+        host_backend().beats_blas(rows, inner, width)
         and depth == inner
-        and inner * width <= _MOST_WEIGHTS
-        and _beats_blas(rows, inner, width)
-        and not torch.is_autocast_enabled("cpu")
-        and _is_plain(x, torch.float32)
+        and chosen.name in ("", "cpu")
+        and not (under_functorch() or torch.is_autocast_enabled("cpu"))
+        and are_plain(torch.float32, CPU, x)
         and _fit(x, weight, addend, torch.float32)
     )
-
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def _linear_forward(ctx: Any, x: Tensor, weight: Tensor, addend: Tensor | None) -> Tensor:
     need_x, need_weight, _ = ctx.needs_input_grad
     ctx.save_for_backward(x if need_weight else None, weight if need_x else None)
-    ctx.is_bias = addend is not None and addend.dim() == 1
-    kernels = host_backend()
-    return kernels.matmul(
-        x, kernels.transposed(weight) if weight.numel() >= _LEAST_TRANSPOSE else weight.T, addend
-    )
+    ctx.is_bias, ctx.sizes = addend is not None and addend.dim() == 1, (*x.shape, weight.shape[0])
+    return host_backend().matmul(x, weight.T, addend)
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
-    _, _, need_addend = ctx.needs_input_grad
-    if torch.is_grad_enabled() or not _is_eager_cpu(grad) or is_batched_gradient(grad):
-        d_x = None if weight is None else grad @ weight
-        d_weight = None if x is None else grad.T @ x
+    need_addend, kernels = ctx.needs_input_grad[2], host_backend()
+    need_bias = need_addend and ctx.is_bias
+    is_plain = not (torch.is_grad_enabled() or is_batched_gradient(grad)) and _is_eager_cpu(grad)
+    if is_plain and kernels.fuses_convolution(*ctx.sizes):
+        d_x, d_weight, d_bias = kernels.linear_backward(grad, x, weight, need_bias)
     else:
-        grad = grad.contiguous()
-        d_x = None if weight is None else host_backend().matmul(grad, weight)
-        if x is not None and host_backend().has_faster_matmul:
-            d_weight = host_backend().transposed_matmul(grad, x)
-        else:
-            d_weight = None if x is None else grad.T @ x
-    d_addend = None
-    if need_addend:
-        d_addend = grad.sum(0) if ctx.is_bias else grad
-    return d_x, d_weight, d_addend
+        d_x = None if weight is None else kernels.matmul(grad, weight) if is_plain else grad @ weight
+        d_weight, d_bias = None if x is None else grad.T @ x, grad.sum(0) if need_bias else None
+    return d_x, d_weight, grad if need_addend and not need_bias else d_bias
 
 
 _linear = differentiable("linear", _linear_forward, _linear_backward)
@@ -188,7 +161,7 @@ def transpose(x: Tensor) -> Tensor:
     """x.T for a kernel that needs it contiguous, and whose gradient an optimiser needs contiguous again."""
     if x.stride(0) == 1:
         return x.T
-    if _is_eager_cpu(x) and x.numel() >= _LEAST_TRANSPOSE and x.dtype is torch.float32 and type(x) in _PLAIN:
+    if _is_eager_cpu(x) and x.numel() >= _LEAST_TRANSPOSE and are_plain(torch.float32, CPU, x):
         return _transpose(x) if x.requires_grad and torch.is_grad_enabled() else host_backend().transposed(x)
     return x.T
 

@@ -120,7 +120,7 @@ class Operator:
             return self.library_op(*structure.fields, backend, *args)
         if torch.is_grad_enabled():
             for arg in args:
-                if isinstance(arg, Tensor) and arg.requires_grad:
+                if arg is not None and getattr(arg, "requires_grad", False):
                     return self.function(structure, *args)
         return getattr(backend_named(backend, structure.row.device), self.name)(structure, *args)
 
@@ -208,7 +208,7 @@ class EagerOperator:
             return tuple(getattr(DIFFERENTIABLE, self.name)(structure, *args))
         if torch.is_grad_enabled():
             for arg in args:
-                if isinstance(arg, Tensor) and arg.requires_grad:
+                if arg is not None and getattr(arg, "requires_grad", False):
                     return self.function(structure, *args)
         return tuple(getattr(backend_named(backend, structure.row.device), self.name)(structure, *args))
 
@@ -222,13 +222,20 @@ class EagerOperator:
         return results
 
     def _eager_backward(self, ctx: Any, *given: Maybe) -> tuple[Maybe, ...]:
-        grads = tuple(None if grad is None or is_zero_tensor(grad) else grad for grad in given)
-        present = [grad for grad in grads if grad is not None]
-        if not present:
-            return (None,) * len(ctx.needs_input_grad)
         structure, backend = ctx.call
-        previous = chosen.name
-        chosen.name = DIFFERENTIABLE.name if any(map(is_batched_gradient, present)) else backend
+        grads: list[Maybe] = []
+        is_any = False
+        for grad in given:
+            if grad is None or is_zero_tensor(grad):
+                grads.append(None)
+                continue
+            grads.append(grad)
+            is_any = True
+            if is_batched_gradient(grad):
+                backend = DIFFERENTIABLE.name
+        if not is_any:
+            return (None,) * len(ctx.needs_input_grad)
+        previous, chosen.name = chosen.name, backend
         try:
             return None, *self.backward(structure, ctx.needs_input_grad[1:], grads, *_saved(ctx))
         finally:
@@ -236,14 +243,21 @@ class EagerOperator:
 
 
 def _save(ctx: Any, kept: Sequence[Any]) -> None:
-    ctx.save_for_backward(*[item if isinstance(item, Tensor) else None for item in kept])
-    ctx.plain = [None if isinstance(item, Tensor) else item for item in kept]
+    tensors, plain = [], []
+    for item in kept:
+        is_tensor = item is not None and isinstance(item, Tensor)
+        tensors.append(item if is_tensor else None)
+        plain.append(None if is_tensor else item)
+    ctx.save_for_backward(*tensors)
+    ctx.plain = plain
 
 
 def _saved(ctx: Any) -> list[Any]:
-    return [
-        plain if saved is None else saved for saved, plain in zip(ctx.saved_tensors, ctx.plain, strict=True)
-    ]
+    kept = ctx.plain.copy()
+    for place, saved in enumerate(ctx.saved_tensors):
+        if saved is not None:
+            kept[place] = saved
+    return kept
 
 
 def regraphed(

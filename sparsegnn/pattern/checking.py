@@ -29,7 +29,7 @@ def checked(row: Tensor, col: Tensor, shape: tuple[int, int]) -> Structure:
     copies = outside_transient_modes(lambda: backend_for(row.device).copy_indices(row, col, shape))
     if copies is None:
         _refuse(row, col, shape)
-    structure = Structure.of(copies[0], copies[1], shape, loops=copies[2])
+    structure = Structure.of_copies(copies, shape)
     if structure.nnz:
         _private[_private_key(structure.row, structure.col, shape)] = structure.memo
     return structure

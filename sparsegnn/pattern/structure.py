@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.compat import capturing, outside_transient_modes, unwrapped
-from sparsegnn.kernels import Csr, backend_for
+from sparsegnn.kernels import Copied, Csr, backend_for
 from sparsegnn.pattern.streams import Streams, has_streams
 
 Result = TypeVar("Result")
@@ -19,6 +19,7 @@ class Memo(dict[Hashable, Any]):
     """What a structure and its transpose share. It never refers to them, so memory is freed without `gc`."""
 
     loops: int | None = None  # the number of entries on the diagonal, where known
+    is_coalesced: bool | None = None  # whether the unflipped entries are sorted and distinct, where known
     streams: Streams | None = None  # on a GPU
     on_growth: Callable[[], None] | None = None  # tells the cache's budget
 
@@ -48,6 +49,15 @@ class Structure:
             memo.streams = Streams(row.device)
             memo.streams.built((row, col))
         return Structure(row, col, shape, memo)
+
+    @staticmethod
+    def of_copies(copied: Copied, shape: tuple[int, int]) -> "Structure":
+        """A new structure that takes over a backend's indices, and what it has derived from them."""
+        row, col, loops, is_coalesced, derived = copied
+        structure = Structure.of(row, col, shape, loops)
+        structure.memo.is_coalesced = is_coalesced
+        structure.memo.update(derived)
+        return structure
 
     def derived(self, key: Hashable, build: Callable[[], Result]) -> Result:
         """`build()`, computed once for these entries. The result must not refer back to them."""
@@ -108,8 +118,8 @@ class Structure:
             return self.T.with_loops().T
 
         def build() -> Structure:
-            diagonal = self._count(min(self.shape))
-            return Structure.of(torch.cat([self.row, diagonal]), torch.cat([self.col, diagonal]), self.shape)
+            check_size(self.shape, self.nnz + min(self.shape))
+            return Structure.of_copies(backend_for(self.row.device).with_diagonal(self), self.shape)
 
         return self.derived("with loops", build)
 

@@ -6,7 +6,6 @@ from layer_cases import LAYERS, WIDTH, call, twins
 from oracles import assert_matches
 
 from sparsegnn import nn
-from sparsegnn.kernels import host_backend
 from sparsegnn.nn.linear import affine
 from sparsegnn.ops import dense
 from sparsegnn.sparse import from_torch_sparse
@@ -50,7 +49,7 @@ def test_sparse_features():
 @pytest.fixture
 def all_dense_kernels(monkeypatch):
     """Whether or not they are the faster on this CPU."""
-    monkeypatch.setattr(host_backend(), "has_faster_matmul", True)
+    monkeypatch.setattr("sparsegnn.kernels.cpu.blas.IS_AHEAD", True)
 
 
 @pytest.mark.usefixtures("all_dense_kernels")

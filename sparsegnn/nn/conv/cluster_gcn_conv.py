@@ -4,13 +4,11 @@ import torch_geometric.nn
 from torch import Tensor
 
 from sparsegnn.nn.adjacency import Adjacency, Form
+from sparsegnn.nn.convolution import neighbours_and_root
 from sparsegnn.nn.fallback import Unsupported, with_fallback
 from sparsegnn.nn.features import Features
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.nn.layer import Layer
-from sparsegnn.nn.linear import (
-    neighbours_and_root,
-)
 from sparsegnn.ops.checks import cast
 from sparsegnn.ops.spmm import count_power, row_sums
 

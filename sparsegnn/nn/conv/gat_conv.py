@@ -4,6 +4,7 @@ import torch_geometric.nn
 from torch import Tensor
 from torch.nn import functional
 
+from sparsegnn.compat import parameter
 from sparsegnn.nn.adjacency import Adjacency
 from sparsegnn.nn.attention import (
     AdditiveAttentionLayer,
@@ -21,6 +22,7 @@ from sparsegnn.nn.linear import (
     is_plain,
 )
 from sparsegnn.ops.scores import gat_score, head_dots
+from sparsegnn.pattern import AnyStructure
 
 
 class GATConv(AdditiveAttentionLayer, torch_geometric.nn.GATConv):
@@ -49,25 +51,30 @@ class GATConv(AdditiveAttentionLayer, torch_geometric.nn.GATConv):
         """
         returns = self._returns_weights(return_attention_weights)
         adjacency = self._attention_graph(edge_index, x, edge_attr, size, self.add_self_loops, returns)
-        (source, target), structure = pair(x), adjacency.structure
-        residual = self._residual(target)
-        lin_src, lin_dst = (self.lin_src, self.lin_dst) if self.lin is None else (self.lin, self.lin)
-        v = self._split_heads(lin_src, source)
-        if target is source and lin_src is lin_dst:
-            score_row, score_col = head_dots(structure, v, self.att_dst, self.att_src)
-        else:
-            (score_col,) = head_dots(structure, v, self.att_src)
-            if target is None:
-                score_row = score_col.new_zeros(structure.shape[0], self.heads)
-            else:
-                (score_row,) = head_dots(structure, self._split_heads(lin_dst, target), self.att_dst)
+        structure, residual = adjacency.structure, self._residual(pair(x)[1])
+        vectors = parameter(self, "att_dst"), parameter(self, "att_src")
+        v, score_row, score_col = self._projected(adjacency, x, ("lin",), *vectors) or self._scored(
+            structure, x
+        )
         if can_generate(adjacency, self.lin_edge, returns) and self.lin_edge.bias is None:
             attended: Attended = self._attend_generated(adjacency, score_row, score_col, v)
         else:
             score = gat_score(structure, score_row, score_col, v, self.negative_slope)
             edge_scores = None if adjacency.features is None else self._edge_scores(adjacency.features)
             attended = attend(adjacency, score, v, self._drop_rate, returns, edge_keys=edge_scores)
-        return self._result(edge_index, adjacency, attended, self.att_src, residual, returns)
+        return self._result(edge_index, adjacency, attended, vectors[1], residual, returns)
+
+    def _scored(self, structure: AnyStructure, x: Features | Pair) -> tuple[Tensor, ...]:
+        """The mapped sources, and the scores of the targets and of the sources."""
+        source, target = pair(x)
+        lin_src, lin_dst = (self.lin_src, self.lin_dst) if self.lin is None else (self.lin, self.lin)
+        v = self._split_heads(lin_src, source)
+        if target is source and lin_src is lin_dst:
+            return v, *head_dots(structure, v, self.att_dst, self.att_src)
+        (score_col,) = head_dots(structure, v, self.att_src)
+        if target is None:
+            return v, score_col.new_zeros(structure.shape[0], self.heads), score_col
+        return v, *head_dots(structure, self._split_heads(lin_dst, target), self.att_dst), score_col
 
     def _attend_generated(
         self, adjacency: Adjacency, score_row: Tensor, score_col: Tensor, v: Tensor

@@ -34,8 +34,12 @@ class GATv2Conv(AdditiveAttentionLayer, torch_geometric.nn.GATv2Conv):
             raise ValueError("edge_attr needs edge_dim")
         returns = self._returns_weights(return_attention_weights)
         adjacency = self._attention_graph(edge_index, x, edge_attr, None, self.add_self_loops, returns)
-        residual, v = self._residual(target), self._split_heads(self.lin_l, source)
-        query = v if self.share_weights and x is source else self._split_heads(self.lin_r, target)
+        residual, is_shared = self._residual(target), self.share_weights and x is source
+        if projected := self._projected(adjacency, x, ("lin_l",) if is_shared else ("lin_l", "lin_r")):
+            v, query = projected[0], projected[-1]
+        else:
+            v = self._split_heads(self.lin_l, source)
+            query = v if is_shared else self._split_heads(self.lin_r, target)
         if can_generate(adjacency, self.lin_edge, returns):
             attended = attend_with_edge_features(
                 adjacency, self._score, lambda v_j: v_j, self._drop_rate, query, v, v

@@ -2,15 +2,13 @@ import torch
 import torch_geometric.nn
 from torch import Tensor
 
+from sparsegnn.compat import parameter, submodule
 from sparsegnn.nn.adjacency import Adjacency
+from sparsegnn.nn.convolution import can_convolve, convolved
 from sparsegnn.nn.fallback import with_fallback
 from sparsegnn.nn.features import Features, dense
 from sparsegnn.nn.graphs import Graph
-from sparsegnn.nn.linear import (
-    affine,
-    linear,
-    linear_before_aggregation,
-)
+from sparsegnn.nn.linear import affine, linear, linear_before_aggregation, plain_map
 from sparsegnn.nn.normalized import NormalizedLayer
 
 
@@ -30,14 +28,24 @@ class GCNConv(NormalizedLayer, torch_geometric.nn.GCNConv):
     @with_fallback
     def forward(self, x: Features, edge_index: Graph, edge_weight: Tensor | None = None) -> Tensor:
         """From x [..., N, in_channels], and optionally `edge_weight` [E], to [..., N, out_channels]."""
-        adjacency, lin = self._normalized(edge_index, x, edge_weight, self.improved), self.lin
+        adjacency = self._normalized(edge_index, x, edge_weight, self.improved)
+        lin, bias = submodule(self, "lin"), parameter(self, "bias")
+        weight, inner_bias = plain_map(lin) or (None, None)
+        if weight is not None and inner_bias is None and can_convolve(adjacency, x, weight, bias):
+            maps_first = True if self._may_leave_nodes_out else None
+            return convolved(adjacency, dense(x), weight, bias, maps_first=maps_first, may_keep_x=True)
         if linear_before_aggregation(adjacency, x, lin, default=True) or not self._may_map_last(adjacency, x):
-            return adjacency.apply(adjacency.widened(linear(lin, x)), self.bias)
-        return affine(adjacency.apply(dense(x)), lin.weight, self.bias)
+            return adjacency.apply(adjacency.widened(linear(lin, x)), bias)
+        return affine(adjacency.apply(dense(x)), lin.weight, bias)
+
+    @property
+    def _may_leave_nodes_out(self) -> bool:
+        """Whether a node may get no message. A swapped layer then gives it the bias, even if the weight is NaN."""
+        return self._swapped and not self.add_self_loops
 
     def _may_map_last(self, adjacency: Adjacency, x: Features) -> bool:
-        """Whether that leaves the result's dtype alone, and a swapped layer's nodes that get no message."""
-        if self.lin.bias is not None or (self._swapped and not self.add_self_loops):
+        """Whether that leaves the result's dtype alone, and the nodes that get no message."""
+        if self.lin.bias is not None or self._may_leave_nodes_out:
             return False
         autocasts = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(
             x.device.type

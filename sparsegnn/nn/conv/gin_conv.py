@@ -1,15 +1,14 @@
 import torch_geometric.nn
 from torch import Tensor
 
-from sparsegnn.compat import tracing, under_functorch
+from sparsegnn.compat import submodule, tracing, under_functorch
 from sparsegnn.nn.adjacency import Form
+from sparsegnn.nn.convolution import can_convolve, convolved
 from sparsegnn.nn.fallback import with_fallback
 from sparsegnn.nn.features import Features, Pair, dense, pair
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.nn.layer import Layer, Size
-from sparsegnn.nn.linear import (
-    network,
-)
+from sparsegnn.nn.linear import network, plain_map, steps_of
 
 
 class GINConv(Layer, torch_geometric.nn.GINConv):
@@ -27,7 +26,13 @@ class GINConv(Layer, torch_geometric.nn.GINConv):
         adjacency = self._adjacency(edge_index, x, size=size)
         source, target = pair(x)
         root = None if target is None else self._scaled(dense(target))
-        return network(self.nn, adjacency.apply(dense(source), root))
+        steps = steps_of(submodule(self, "nn"))
+        first = plain_map(steps[0]) if steps and (root is None or root is source) else None
+        is_square = adjacency.structure.shape[0] == adjacency.structure.shape[1]
+        if first is not None and can_convolve(adjacency, source, *first) and (root is None or is_square):
+            out = convolved(adjacency, dense(source), *first, maps_first=False, adds_self=root is not None)
+            return network(steps[1:], out)
+        return network(steps, adjacency.apply(dense(source), root))
 
     def _scaled(self, x: Tensor) -> Tensor:
         eps = self.eps

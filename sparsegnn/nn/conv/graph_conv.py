@@ -1,13 +1,11 @@
 import torch_geometric.nn
 from torch import Tensor
 
+from sparsegnn.nn.convolution import neighbours_and_root
 from sparsegnn.nn.fallback import with_fallback
 from sparsegnn.nn.features import Features, Pair, pair
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.nn.layer import Layer, Size
-from sparsegnn.nn.linear import (
-    neighbours_and_root,
-)
 
 
 class GraphConv(Layer, torch_geometric.nn.GraphConv):

@@ -2,15 +2,14 @@ import torch
 import torch_geometric.nn
 from torch import Tensor
 
+from sparsegnn.compat import submodule
 from sparsegnn.nn.adjacency import Form
+from sparsegnn.nn.convolution import neighbours_and_root
 from sparsegnn.nn.fallback import with_fallback
 from sparsegnn.nn.features import Features, Pair, pair
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.nn.layer import Layer, Size
-from sparsegnn.nn.linear import (
-    linear,
-    neighbours_and_root,
-)
+from sparsegnn.nn.linear import linear
 
 
 class SAGEConv(Layer, torch_geometric.nn.SAGEConv):
@@ -39,6 +38,6 @@ class SAGEConv(Layer, torch_geometric.nn.SAGEConv):
         source, target = pair(x)
         if self.project:
             source = linear(self.lin, source).relu()
-        root = self.lin_r if self.root_weight else None
-        out = neighbours_and_root(adjacency, source, self.lin_l, target, root)
+        root = submodule(self, "lin_r") if self.root_weight else None
+        out = neighbours_and_root(adjacency, source, submodule(self, "lin_l"), target, root)
         return torch.nn.functional.normalize(out, dim=-1) if self.normalize else out

@@ -41,8 +41,13 @@ class TransformerConv(AttentionLayer, torch_geometric.nn.TransformerConv):
             raise ValueError("TransformerConv needs target features")
         if self.lin_edge is not None and adjacency.features is None:
             raise ValueError("edge_dim needs edge_attr")
-        q = self._split_heads(self.lin_query, target)
-        k, v = self._split_heads(self.lin_key, source), self._split_heads(self.lin_value, source)
+        skip = self.lin_skip if self.root_weight else None
+        roots: list[Tensor] = []
+        if projected := self._projected(adjacency, x, ("lin_query", "lin_key", "lin_value"), skip=skip):
+            q, k, v, *roots = projected
+        else:
+            q = self._split_heads(self.lin_query, target)
+            k, v = self._split_heads(self.lin_key, source), self._split_heads(self.lin_value, source)
         if can_generate(adjacency, self.lin_edge, returns):
             out, weights = attend_with_edge_features(
                 adjacency, self._score, self._value, self._drop_rate, q, k, v
@@ -57,7 +62,7 @@ class TransformerConv(AttentionLayer, torch_geometric.nn.TransformerConv):
             out, weights = attend(adjacency, score, v, self._drop_rate, returns, edges, added)
 
         weight_dtype = q.dtype if q.dtype is torch.float32 else q[:0].sum(-1).dtype  # autocast may widen sums
-        root = linear(self.lin_skip, target) if self.root_weight else None
+        root = roots[0] if roots else None if skip is None else linear(skip, target)
         dtype = torch.promote_types(out.dtype, weight_dtype)
         out = self._merge_heads(out, dtype, root if self.lin_beta is None else None)
         if root is not None and self.lin_beta is not None:

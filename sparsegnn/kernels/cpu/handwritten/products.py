@@ -1,9 +1,11 @@
 """SpMM and SDDMM, which walk each row once per tile of features. See `templates.rows` for the first parameters."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import no_type_check
 
 import numpy as np
+import torch
 
 from sparsegnn.kernels.cpu.runtime.abi import Floats, Int32s
 from sparsegnn.kernels.cpu.runtime.kernel import kernel_factory
@@ -18,8 +20,16 @@ from sparsegnn.kernels.cpu.simd.vector import (
     store,
     zeros,
 )
-from sparsegnn.kernels.cpu.templates.rows import FEATURES_AHEAD, VALUES_AHEAD
-from sparsegnn.kernels.cpu.templates.tiles import Tile
+from sparsegnn.kernels.cpu.templates.rows import FEATURES_AHEAD, VALUES_AHEAD, Passes, Roles
+from sparsegnn.kernels.cpu.templates.tiles import Tile, tiles
+
+ROLES = Roles(outputs=("out",), per_row=("sddmm_lhs", "row_scale"), once=("addend",))
+
+
+@cache
+def passes(heads: int, width: int, dtype: torch.dtype) -> Passes:
+    """The launches of `product` that cover [heads, width] features."""
+    return [(product(tile), span) for tile, span in tiles(heads, width, dtype)]
 
 
 # fmt: off
@@ -75,5 +85,25 @@ def product(shape: Tile) -> Callable[..., None]:
                             total = (total + second) + (third + fourth)
                         extra = load_or(addend, row * addend_stride + offset, tile, tile)
                         store(out, row * stride + offset, fma(total, scale, extra))
+
+    return kernel
+
+
+@kernel_factory
+@no_type_check
+def dots_as_given(heads: int, width: int) -> Callable[..., None]:
+    """SDDMM along the entries as they are given, for features that fit one tile. Its "rows" are entries."""
+    size = heads * width
+
+    def kernel(
+        block: int, first: int, last: int, row: Int32s, col: Int32s, prefetch_below: int, dots: Floats,
+        a: Floats, b: Floats,
+    ) -> None:
+        tile = zeros(a, heads, width)
+        for entry in range(first, last):
+            if entry < prefetch_below:
+                prefetch(a, row[entry + FEATURES_AHEAD] * size, tile)
+                prefetch(b, col[entry + FEATURES_AHEAD] * size, tile)
+            store(dots, entry * heads, head_sums(load(a, row[entry] * size, tile) * load(b, col[entry] * size, tile)))
 
     return kernel

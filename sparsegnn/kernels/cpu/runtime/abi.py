@@ -48,6 +48,16 @@ class Floats(Pointer):
     dtypes = (torch.float32, torch.float64, torch.bfloat16)
 
 
+def written_dtype(x: torch.Tensor) -> torch.dtype:
+    """The dtype in which a kernel writes features like x. `rounded` converts them back."""
+    return torch.float32 if x.dtype is torch.float16 else x.dtype
+
+
+def rounded(out: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """`out`, of `written_dtype(like)`, in the dtype of `like`."""
+    return out.half() if like.dtype is torch.float16 else out
+
+
 class Integers(Pointer):
     """Integers of any width, which the kernel widens."""
 
@@ -102,7 +112,7 @@ class Parameter(NamedTuple):
     is_optional: bool
 
     def numba_type(self, given: Any) -> Any:
-        """The type to compile for. `given` is the argument's dtype, `int`, `float`, or None if it is left out."""
+        """The type to compile for. `given` is a pointer's dtype, or None if the argument is left out."""
         if given is None:
             if not self.is_optional:
                 raise TypeError(f"the kernel's {self.name!r} must not be None")

@@ -14,7 +14,7 @@ straight-line Python, in which Python itself checks the names.
 
 import ctypes
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, wraps
 from typing import Any, NoReturn
 
@@ -36,7 +36,7 @@ def launch(_grid, /, {keywords}):
     _rows, _blocks, _work, _starts, _first_block = _grid
     _frame = _Frame()
     try:
-        _pack(_frame, {offset}, _code, _rows, _blocks, _first_block, _starts, {words})
+        _pack(_frame, {offset}, {entry}, _rows, _blocks, _first_block, _starts, {words})
     except _PackError:
         _refuse_numbers(locals())
     _run(_frame, _blocks, _work)
@@ -48,7 +48,8 @@ _POINTER = """
     elif _type({x}) is _Address:
         _address_{x}, _dtype_{x} = {x}
     elif _isinstance({x}, _Tensor):
-        {x} = {x}.contiguous()
+        if not {x}.is_contiguous():
+            {x} = {x}.contiguous()
         _address_{x}, _dtype_{x} = {x}.data_ptr(), {x}.dtype
         if _address_{x} == {x}.storage_offset() * _dtype_{x}.itemsize or _dtype_{x} is _float16 or {x}.is_neg():
             {x} = _readable({x})
@@ -58,28 +59,24 @@ _POINTER = """
 """
 
 
-class Kernel:
-    """The function that `factory(*constants)` returns, compiled on first use for each set of dtypes.
+class Launchable:
+    """What has named, typed `parameters`, and is compiled on first use for each set of dtypes.
 
     `launch(grid, **arguments)` runs it to the end. Tensors that it writes must be contiguous, and not float16.
-    The constants' `repr` is part of the cache key, so generated source is cached by passing it as a constant.
+    With a `driver`, that kernel is called, and gets what `specialize` returns as its first word.
     """
 
-    def __init__(self, factory: Factory, *constants: Any) -> None:
-        self._factory = factory
-        self._constants = constants
-        self._parameters = parameters_of(factory(*constants))
-        self.launch: Callable[..., None] = self._launcher()
-
-    def _launcher(self) -> Any:
-        codes = "".join("d" if parameter.kind is float else "q" for parameter in self._parameters)
+    def __init__(self, parameters: Sequence[Parameter], driver: int | None = None) -> None:
+        self.parameters = tuple(parameters)
         self._addresses: dict[tuple[Any, ...], int] = {}
-        namespace = {
+        codes = "q" * (driver is not None) + "".join("d" if p.kind is float else "q" for p in parameters)
+        namespace: dict[str, Any] = {
             "_Address": Address,
-            "_Frame": ctypes.c_int64 * (ARGUMENTS + len(self._parameters)),
+            "_Frame": ctypes.c_int64 * (ARGUMENTS + len(codes)),
             "_PackError": (struct.error, TypeError),
             "_Tensor": Tensor,
             "_addresses": self._addresses,
+            "_driver": driver,
             "_float16": torch.float16,
             "_isinstance": isinstance,
             "_pack": struct.Struct(f"={ARGUMENTS - KERNEL}q{codes}").pack_into,
@@ -87,22 +84,24 @@ class Kernel:
             "_refuse": _refuse,
             "_refuse_numbers": self._refuse_numbers,
             "_run": threads.run,
-            "_specialize": self._specialize,
+            "_specialize": self._remember,
             "_type": type,
         }
-        exec(_compiled_launcher(tuple(self._parameters)), namespace)
-        return namespace["launch"]
+        exec(_compiled_launcher(self.parameters, driver is not None), namespace)
+        self.launch: Callable[..., None] = namespace["launch"]
 
-    def _specialize(self, key: tuple[Any, ...]) -> int:
-        """Compile for `key`, which has an item for each parameter whose type can vary."""
-        given = iter(key)
-        arguments = [p.numba_type(next(given) if _varies(p) else p.kind) for p in self._parameters]
-        signature = types.void(types.int64, types.int64, types.int64, *arguments)
-        self._addresses[key] = compiler.build(self._factory, self._constants, signature, from_frame=True)
-        return self._addresses[key]
+    def specialize(self, given: Mapping[str, Any]) -> int:
+        """Compile, and return an address. `given` has each pointer's dtype, and None for what is left out."""
+        raise NotImplementedError
+
+    def _remember(self, key: tuple[Any, ...]) -> int:
+        """`key` has an item for each parameter whose type can vary."""
+        items = iter(key)
+        given = {p.name: next(items) if _varies(p) else True for p in self.parameters}
+        return self._addresses.setdefault(key, self.specialize(given))
 
     def _refuse_numbers(self, arguments: dict[str, Any]) -> NoReturn:
-        for name, kind, is_optional in self._parameters:
+        for name, kind, is_optional in self.parameters:
             value = arguments[name]
             if kind in (int, float) and not (is_optional and value is None):
                 try:
@@ -110,6 +109,23 @@ class Kernel:
                 except (struct.error, TypeError):
                     _refuse(name, "a float" if kind is float else "a 64-bit integer", value)
         _refuse("grid", "integers", arguments["_grid"])
+
+
+class Kernel(Launchable):
+    """The function that `factory(*constants)` returns.
+
+    The constants' `repr` is part of the cache key, so generated source is cached by passing it as a constant.
+    """
+
+    def __init__(self, factory: Factory, *constants: Any) -> None:
+        self._factory = factory
+        self._constants = constants
+        super().__init__(parameters_of(factory(*constants)))
+
+    def specialize(self, given: Mapping[str, Any]) -> int:
+        arguments = [p.numba_type(given[p.name]) for p in self.parameters]
+        signature = types.void(types.int64, types.int64, types.int64, *arguments)
+        return compiler.build(self._factory, self._constants, signature, from_frame=True)
 
 
 def kernel_factory(factory: Factory) -> Callable[..., Kernel]:
@@ -128,8 +144,8 @@ def _varies(parameter: Parameter) -> bool:
 
 
 @cache
-def _compiled_launcher(parameters: tuple[Parameter, ...]) -> Any:
-    keywords, pointers, key, words = [], [], [], []
+def _compiled_launcher(parameters: tuple[Parameter, ...], is_driven: bool) -> Any:
+    keywords, pointers, key, words = [], [], [], ["_code"] * is_driven
     for name, kind, is_optional in parameters:
         keywords.append(f"{name}=None" if is_optional else name)
         if issubclass(kind, Pointer):
@@ -146,6 +162,7 @@ def _compiled_launcher(parameters: tuple[Parameter, ...]) -> Any:
         pointers="".join(pointers),
         key="".join(key),
         offset=8 * KERNEL,
+        entry="_driver" if is_driven else "_code",
         words=", ".join(words),
     )
     return compile(source, "<kernel launcher>", "exec")

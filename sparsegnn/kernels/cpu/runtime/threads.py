@@ -63,29 +63,34 @@ def _claim(typing: Any, frame: Any, word: Any) -> Any:
     return signature(types.int64, frame, types.int64), emit
 
 
+def pointer_to(element: Any) -> Any:
+    """An intrinsic that takes a word as the address of numbers of that Numba type."""
+    kind = types.CPointer(element)
+
+    @intrinsic
+    def pointer(typing: Any, word: Any) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+            return builder.inttoptr(args[0], context.get_value_type(kind))
+
+        return signature(kind, word), emit
+
+    return pointer
+
+
+_starts = pointer_to(types.int32)
+
+
 @intrinsic
-def _starts(typing: Any, word: Any) -> Any:
-    """The int32 pointer that a word holds."""
-    kind = types.CPointer(types.int32)
-
-    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
-        return builder.inttoptr(args[0], context.get_value_type(kind))
-
-    return signature(kind, word), emit
-
-
-@intrinsic
-def _invoke(typing: Any, frame: Any, block: Any, first: Any, last: Any) -> Any:
-    """Call the frame's kernel on one block."""
+def invoke(typing: Any, kernel: Any, block: Any, first: Any, last: Any, words: Any, start: Any) -> Any:
+    """Call the kernel at an address on one block. Its arguments are `words[start:]`."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
-        word = ir.IntType(64)
-        address = builder.load(builder.gep(args[0], [word(KERNEL)]))
-        words = builder.gep(args[0], [word(ARGUMENTS)])
-        kind = ir.FunctionType(ir.VoidType(), [word, word, word, words.type])
-        builder.call(builder.inttoptr(address, kind.as_pointer()), [*args[1:], words])
+        arguments = [*args[1:4], builder.gep(args[4], [args[5]])]
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), arguments)
 
-    return signature(types.void, frame, types.int64, types.int64, types.int64), emit
+    word = types.int64
+    return signature(types.void, word, word, word, word, words, word), emit
 
 
 @register_jitable
@@ -114,9 +119,8 @@ def _worker() -> Callable[..., None]:
             first, last = blocks * queue // queues, blocks * (queue + 1) // queues
             block = first + _claim(frame, queue * QUEUE_WORDS)
             while block < last:
-                _invoke(
-                    frame, frame[FIRST_BLOCK] + block, _boundary(frame, block), _boundary(frame, block + 1)
-                )
+                low, high = _boundary(frame, block), _boundary(frame, block + 1)
+                invoke(frame[KERNEL], frame[FIRST_BLOCK] + block, low, high, frame, ARGUMENTS)
                 block = first + _claim(frame, queue * QUEUE_WORDS)
 
     return work

@@ -164,6 +164,9 @@ def load(builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type, count: int,
     for address, mask in _pieces(builder, pointer, element, count, lanes):
         if mask is None:
             register = builder.load(address, align=1)
+        elif count % lanes == 1:  # a plain load can take its number from a store that is still in flight
+            number = builder.load(builder.bitcast(address, element.as_pointer()), align=1)
+            register = builder.insert_element(ir.Constant(kind, None), number, I32(0))
         else:
             name = f"llvm.masked.load.{_suffix(kind)}.p0"
             register = _call(builder, name, kind, address, I32(1), mask, ir.Constant(kind, None))
@@ -184,9 +187,26 @@ def store(builder: ir.IRBuilder, pointer: ir.Value, element: ir.Type, count: int
             register = _to_bfloat16(builder, register)
         if mask is None:
             builder.store(register, address, align=1)
+        elif REGISTER_BYTES < 64:
+            _store_start(builder, address, register, count % lanes)
         else:
             name = f"llvm.masked.store.{_suffix(register.type)}.p0"
             _call(builder, name, ir.VoidType(), register, address, I32(1), mask)
+
+
+def _store_start(builder: ir.IRBuilder, address: ir.Value, register: ir.Value, count: int) -> None:
+    """Write the first lanes in pieces of 4, 2 and 1. Before AVX-512, a masked store takes dozens of cycles."""
+    pointer, first = builder.bitcast(address, register.type.element.as_pointer()), 0
+    while first < count:
+        size = 1 << ((count - first).bit_length() - 1)
+        if size == 1:  # LLVM aborts on some vectors of one lane
+            piece = builder.extract_element(register, I32(first))
+        else:
+            piece = builder.shuffle_vector(register, register, _ints(range(first, first + size)))
+        builder.store(
+            piece, builder.bitcast(builder.gep(pointer, [I32(first)]), piece.type.as_pointer()), align=1
+        )
+        first += size
 
 
 def _to_bfloat16(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:

@@ -176,6 +176,34 @@ def head_sums(typing: Any, block: Vector) -> Any:
 
 
 @intrinsic
+def repeated(typing: Any, block: Vector, like: Vector) -> Any:
+    """A block shaped as `like`, each row of which begins with the numbers of `block` and ends in zeros."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        wanted = [i if i < block.count else None for i in range(like.width)] * like.heads
+        registers = _registers(context, builder, args[0], block, block)
+        return cgutils.pack_array(builder, simd.pick(builder, registers, wanted, like.lanes))
+
+    return signature(like, block, like), emit
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(typing: Any, like: Vector, count: Any) -> Any:
+    """A pointer to `count` zeros of `like`'s dtype, which last until the kernel returns. Call it outside loops."""
+    kind = types.CPointer(like.element_type)
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        memory = builder.alloca(ir.ArrayType(context.get_value_type(like.element_type), count.literal_value))
+        memory.align = 64
+        cgutils.memset(
+            builder, memory, ir.IntType(64)(count.literal_value * like.element_type.bitwidth // 8), 0
+        )
+        return builder.bitcast(memory, context.get_value_type(kind))
+
+    return signature(kind, like, count), emit
+
+
+@intrinsic
 def mask_bits(typing: Any, mask: Vector) -> Any:
     """A mask of 64 lanes as the bits of an int64, the first lane lowest."""
 

@@ -29,8 +29,8 @@ _MAX_BLOCKS = 1024
 _SEGMENT = 1 << 14
 _MAX_SEGMENTS = 128
 
-Tensors = Mapping[str, Tensor | None]  # by the name of the kernel's parameter
-_NONE: dict[str, Any] = {}
+PLAN = "cpu plan"  # its key among what is derived from entries
+WALK = {name: name for name in ("starts", "stops", "index", "order", "prefetch_below")}  # for a chain's stage
 
 
 class Hubs(NamedTuple):
@@ -47,43 +47,53 @@ class Hubs(NamedTuple):
         return torch.segment_reduce(parts, how, lengths=self.lengths)
 
 
-class Plan(NamedTuple):
-    """How a matrix's rows are shared out. It holds the tensors that its addresses point to."""
+Addresses = tuple[Address, Address, Address, Address | None]  # of starts, stops, index and order
 
-    csr: Csr
-    stops: Tensor  # [N]; a hub's is its start
-    addresses: tuple[Address, Address, Address, Address | None]  # of starts, stops, index and order
-    cost: int
-    blocks: int  # of the first launch; each segment is one more
-    hubs: Hubs | None
+
+class Plan:
+    """How a matrix's rows are shared out. A hub's stop is its start."""
+
+    __slots__ = ("addresses", "blocks", "cost", "hubs", "memory")
+
+    def __init__(
+        self, addresses: Addresses, memory: Any, rows: int, nnz: int, hubs: Hubs | None = None
+    ) -> None:
+        self.addresses = addresses
+        self.memory = memory  # the tensors that they point to
+        self.cost = nnz + ROW_COST * rows
+        self.blocks = min(self.cost // _BLOCK_COST + 1, _MAX_BLOCKS)  # of the first launch
+        self.hubs = hubs
+
+    def __iter__(self) -> Any:
+        return iter((None, None, self.addresses, self.cost, self.blocks, self.hubs))
 
     @property
     def all_blocks(self) -> int:
-        """The blocks of both launches."""
+        """The blocks of both launches: each segment is one more."""
         return self.blocks + (0 if self.hubs is None else len(self.hubs.owner))
 
 
 def plan(entries: Entries) -> Plan:
     """The plan of these entries, made once."""
-    return entries.derived("cpu plan", lambda: _plan(entries.csr, entries.shape[0], entries.nnz))
+    return entries.derived(PLAN, lambda: _plan(entries.csr, entries.shape[0], entries.nnz))
 
 
 def _plan(csr: Csr, rows: int, nnz: int) -> Plan:
     indptr, index, order = csr
-    cost = nnz + ROW_COST * rows
     hubs = _hubs(indptr, nnz)
     stops = indptr[1:] if hubs is None else indptr[1:].index_put((hubs.rows,), indptr[hubs.rows])
     addresses = (
-        _address(indptr),
-        _address(stops),
-        _address(index),
-        None if order is None else _address(order),
+        int32s_of(indptr),
+        int32s_of(stops),
+        int32s_of(index),
+        None if order is None else int32s_of(order),
     )
-    return Plan(csr, stops, addresses, cost, min(cost // _BLOCK_COST + 1, _MAX_BLOCKS), hubs)
+    return Plan(addresses, (csr, stops), rows, nnz, hubs)
 
 
-def _address(x: Tensor) -> Address:
-    return Address(x.data_ptr(), x.dtype)
+def int32s_of(x: Tensor) -> Address:
+    """The address of contiguous int32."""
+    return Address(x.data_ptr(), torch.int32)
 
 
 def _hubs(indptr: Tensor, nnz: int) -> Hubs | None:
@@ -113,48 +123,61 @@ def add_parts(hubs: Hubs, outputs: Mapping[str, Tensor], parts: Mapping[str, Ten
         out[hubs.rows] = (out[hubs.rows] + hubs.reduce(parts[name])).to(out.dtype)
 
 
+class Roles(NamedTuple):
+    """What a hub's segments get for a kernel's parameters. Those not named here they get as they are."""
+
+    outputs: tuple[str, ...] = ()  # with a row for each of the matrix. Segments get their own, for `merge`.
+    per_row: tuple[str, ...] = ()  # inputs with such rows. A segment gets its hub's.
+    once: tuple[str, ...] = ()  # inputs that count once for each row, so that segments do not get them
+    merge: Callable[[Hubs, Mapping[str, Tensor], Mapping[str, Tensor]], None] = add_parts
+    effort: int = 1  # the cost of an entry, relative to SpMM
+
+
+Passes = Sequence[tuple[Kernel, Mapping[str, int]]]  # kernels, each with further arguments
+
+
+def walking(
+    entries: Entries, walk: Plan, width: int, arguments: dict[str, Any], is_ordered: bool = False
+) -> int:
+    """Add the first parameters of a row kernel to `arguments`, and return about how many numbers it touches.
+
+    An entry gathers `width` features. `is_ordered` says that per-entry arguments are given by CSR position.
+    """
+    arguments["starts"], arguments["stops"], arguments["index"], order = walk.addresses
+    nnz, scattered = entries.nnz, entries.shape[1] * width
+    if order is not None and not is_ordered:
+        arguments["order"] = order
+        scattered += nnz
+    arguments["prefetch_below"] = prefetch_limit(nnz, scattered)
+    return walk.cost * (width if width > 16 else 16)
+
+
 def over_rows(
     entries: Entries,
-    passes: Sequence[tuple[Kernel, Mapping[str, int]]],
-    *,
+    passes: Passes,
+    roles: Roles,
     width: int,
-    shared: Mapping[str, Any],
-    outputs: Tensors = _NONE,
-    per_row: Tensors = _NONE,
-    once: Tensors = _NONE,
-    merge: Callable[[Hubs, Mapping[str, Tensor], Mapping[str, Tensor]], None] = add_parts,
-    in_csr_order: bool = False,
-    effort: int = 1,
+    arguments: dict[str, Any],
+    is_ordered: bool = False,
 ) -> None:
-    """Launch each kernel of `passes` with the arguments beside it, and with those given here by role.
-
-    Args:
-        width: The number of features that an entry gathers.
-        shared: Arguments that a hub's segments get as they are.
-        outputs: Results with one row per row of the matrix. Segments get their own, which go to `merge`.
-        per_row: Inputs with one row per row of the matrix. A segment gets its hub's row.
-        once: Inputs that count once for each row, so that segments do not get them.
-        in_csr_order: Whether per-entry arguments are given by CSR position, not in entry order.
-        effort: The cost of an entry, relative to SpMM.
-    """
-    _, _, (starts, stops, index, order), cost, blocks, hubs = plan(entries)
-    rows, cols = entries.shape
-    if in_csr_order:
-        order = None
-    prefetch_below = prefetch_limit(entries.nnz, cols * width + (0 if order is None else entries.nnz))
-    common = {**shared, "index": index, "order": order, "prefetch_below": prefetch_below}
-
-    grid = Grid(rows, blocks, cost * max(width, 16) * effort, starts.address)
+    """Launch each of `passes` over all rows, hubs included. See `walking`, which changes `arguments`."""
+    walk = plan(entries)
+    work = walking(entries, walk, width, arguments, is_ordered) * roles.effort
+    grid = entries.shape[0], walk.blocks, work, walk.addresses[0][0], 0  # a `Grid`, made sooner
     for kernel, span in passes:
-        kernel.launch(grid, **common, starts=starts, stops=stops, **outputs, **per_row, **once, **span)
-    if hubs is None:
-        return
+        arguments.update(span)
+        kernel.launch(grid, **arguments)
+    if walk.hubs is not None:
+        _over_hubs(walk.hubs, Grid(0, work=work, first_block=walk.blocks), passes, roles, arguments)
 
+
+def _over_hubs(hubs: Hubs, grid: Grid, passes: Passes, roles: Roles, arguments: dict[str, Any]) -> None:
     count = len(hubs.owner)
-    wanted = {name: x for name, x in outputs.items() if x is not None}
-    parts = {name: empty((count, *x.shape[1:]), sum_dtype(x.dtype)) for name, x in wanted.items()}
-    hub_rows = {name: x.index_select(0, hubs.owner) for name, x in per_row.items() if x is not None}
-    grid = Grid(rows=count, blocks=count, work=cost * width, first_block=blocks)
+    given = {name: x for name, x in arguments.items() if x is not None and name not in roles.once}
+    outputs = {name: given[name] for name in roles.outputs if name in given}
+    parts = {name: empty((count, *x.shape[1:]), sum_dtype(x.dtype)) for name, x in outputs.items()}
+    given |= {name: given[name].index_select(0, hubs.owner) for name in roles.per_row if name in given}
+    given |= parts | {"starts": hubs.starts, "stops": hubs.stops}
     for kernel, span in passes:
-        kernel.launch(grid, **common, starts=hubs.starts, stops=hubs.stops, **parts, **hub_rows, **span)
-    merge(hubs, wanted, parts)
+        kernel.launch(grid._replace(rows=count, blocks=count), **{**given, **span})
+    roles.merge(hubs, outputs, parts)

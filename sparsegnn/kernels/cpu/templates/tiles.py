@@ -8,6 +8,7 @@ import torch
 from sparsegnn.kernels.backend import sum_dtype
 from sparsegnn.kernels.cpu.simd.registers import REGISTER_BYTES
 
+WIDEST_HEAD = 512  # for a kernel that unrolls a whole head, whose compile time grows with the width
 _TILE_REGISTERS = 8
 
 
@@ -34,7 +35,6 @@ def heads_per_tile(heads: int, width: int, dtype: torch.dtype) -> int:
     return next((count for count in range(most, 1, -1) if heads % count == 0), 1)
 
 
-@cache
 def tiles(heads: int, width: int, dtype: torch.dtype) -> list[tuple[Tile, Span]]:
     """The launches that cover [heads, width] features with tiles of a bounded number of shapes."""
 
