@@ -33,7 +33,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; on the CPU all by default")
     parser.add_argument(
-        "--graph", action="append", default=[], help="a file, a bundled set, or skewed-NODES-EDGES"
+        "--graph",
+        action="append",
+        default=[],
+        help="a file, a bundled set, or skewed-NODES-EDGES; add -shuffled to any",
     )
     parser.add_argument("--width", action="append", default=[], type=int)
     parser.add_argument("--match", default="", help="a regular expression for 'group, case'")

@@ -23,8 +23,9 @@ def fits(graph: Graph, width: int, compiled: bool = False) -> bool:
 
 
 def row_order(graph: Graph) -> Tensor:
-    """The edges sorted by target. Peers are given their values in this order, outside the timing."""
-    return graph.edge_index[1].argsort(stable=True)
+    """The edges sorted by target and source. Peers are given their values in this order, outside the timing."""
+    source, target = graph.edge_index
+    return (target * graph.nodes + source).argsort(stable=True)
 
 
 def csr(graph: Graph, values: Tensor, index_dtype: torch.dtype = torch.int32) -> Tensor:
@@ -41,8 +42,7 @@ def pyg_csr(graph: Graph, dtype: torch.dtype, normalized: bool) -> Tensor:
     if not normalized:
         return csr(graph, values, torch.int64)
     edge_index, values = gcn_norm(graph.edge_index, values, graph.nodes)
-    order = edge_index[0].argsort(stable=True)
-    return csr(graph._replace(edge_index=edge_index[:, order]), values[order])
+    return csr(graph._replace(edge_index=edge_index), values)
 
 
 def sparse_tensor(graph: Graph, values: Tensor | None = None) -> Any:

@@ -1,13 +1,13 @@
 """What a benchmark case is. A file in `cases/` registers each of its suites with `@suite`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from benchmarks.graphs import Graph, named
+from benchmarks.graphs import UNTUNED, Graph, named
 
 Run = Callable[[], Any]  # one timed call; it returns a tensor or a sequence of tensors to compare
 SetUp = Callable[[], Run]  # untimed
@@ -34,6 +34,12 @@ class Settings:
 
     def graphs(self, *defaults: str) -> Iterator[Graph]:
         return (named(name, self.device) for name in self.graph_names or defaults)
+
+    def sizes(self, graphs: Sequence[str], widths: Sequence[int]) -> Iterator[tuple[Graph, Sequence[int]]]:
+        """Each graph with its widths. Unless the arguments choose either, the untuned ones follow."""
+        yield from ((graph, self.widths or widths) for graph in self.graphs(*graphs))
+        if not (self.graph_names or self.widths):
+            yield from ((named(name, self.device), widths) for name, widths in UNTUNED.items())
 
     def has(self, peer: str) -> bool:
         """Whether a peer is installed for this device."""

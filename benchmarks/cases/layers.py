@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -91,9 +91,7 @@ def _contenders(settings: Settings, graph: Graph, name: str, layer: Module, x: T
         given = peers.dgl_graph(graph, loops)
         return step(twin, x, lambda: given, lambda x, given: twin(given, x))
 
-    # On a GPU the look-up would wait for the device, which no peer does: there a Pattern is passed.
-    pattern = partial(sparsegnn.Pattern.from_edge_index, graph.edge_index, graph.nodes)
-    contenders = {OURS: partial(on, pattern if x.is_cuda else lambda: graph.edge_index, sparsegnn.accelerate)}
+    contenders = {OURS: partial(on, lambda: graph.edge_index, sparsegnn.accelerate)}
     if peers.fits(graph, x.shape[1]):
         contenders["PyG"] = partial(on, lambda: graph.edge_index)
     if settings.compiled and peers.fits(graph, x.shape[1], compiled=True):
@@ -114,11 +112,10 @@ def _contenders(settings: Settings, graph: Graph, name: str, layer: Module, x: T
 def _inputs(
     settings: Settings,
     layers: dict[str, Callable[[int], Module]],
-    graphs: tuple[str, ...],
-    widths: tuple[int, ...],
+    sizes: Iterable[tuple[Graph, Sequence[int]]],
 ) -> Iterator[tuple[str, Graph, str, Module, Tensor]]:
-    for graph in settings.graphs(*graphs):
-        for (name, build), width in itertools.product(layers.items(), settings.widths or widths):
+    for graph, widths in sizes:
+        for (name, build), width in itertools.product(layers.items(), widths):
             x = torch.randn(
                 graph.nodes, width, device=settings.device, dtype=settings.dtype, requires_grad=True
             )
@@ -133,30 +130,36 @@ def _cases(settings: Settings, group: str, *choice: object) -> Iterator[Case]:
 
 @suite
 def convolutions(settings: Settings) -> Iterator[Case]:
-    return _cases(settings, "GCN, SAGE and GIN layers", CONVOLUTIONS, STANDARD, (7, 40, 64, 100))
+    return _cases(
+        settings, "GCN, SAGE and GIN layers", CONVOLUTIONS, settings.sizes(STANDARD, (7, 40, 64, 100))
+    )
 
 
 @suite
 def attention(settings: Settings) -> Iterator[Case]:
-    graphs = ("cora", "pubmed", "skewed-170k-2300k", "skewed-20k-1100k")
-    return _cases(settings, "GAT, GATv2 and Transformer layers", ATTENTION, graphs, (7, 64, 100))
+    graphs = (*STANDARD[:3], "skewed-20k-1100k")
+    return _cases(
+        settings, "GAT, GATv2 and Transformer layers", ATTENTION, settings.sizes(graphs, (7, 64, 100))
+    )
 
 
 @suite
 def other_layers(settings: Settings) -> Iterator[Case]:
-    return _cases(settings, "The other layers", OTHERS, ("cora", "skewed-50k-500k"), (48,))
+    sizes = ((graph, settings.widths or [48]) for graph in settings.graphs("cora", "skewed-50k-500k"))
+    return _cases(settings, "The other layers", OTHERS, sizes)
 
 
 @suite
 def new_graph(settings: Settings) -> Iterator[Case]:
     """Each call gets a fresh copy of `edge_index`, as with mini-batches."""
     layers = CONVOLUTIONS | ATTENTION | {"GCN": lambda width: pyg.GCNConv(width, width)}
+    graphs = settings.graphs(*(f"skewed-{size}-shuffled" for size in ("30-130", "400-2100", "8k-61k")))
     for label, graph, _, layer, x in _inputs(
-        settings, layers, ("skewed-30-120", "cora", "skewed-50k-500k"), (64,)
+        settings, layers, ((graph, settings.widths or [64]) for graph in graphs)
     ):
         ours = sparsegnn.accelerate(copy.deepcopy(layer))
         fresh = {
             name: partial(step, own, x, graph.edge_index.clone)
             for name, own in {OURS: ours, "PyG": layer}.items()
         }
-        yield Case("A layer on a new graph", label, fresh)
+        yield Case(f"A layer on a new graph of {float(f'{graph.edges:.1g}'):,.0f} edges", label, fresh)

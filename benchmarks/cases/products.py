@@ -50,8 +50,8 @@ class Inputs:
 
 
 def _all(settings: Settings) -> Iterator[Inputs]:
-    for graph in settings.graphs(*STANDARD):
-        for width in settings.widths or WIDTHS:
+    for graph, widths in settings.sizes(STANDARD, WIDTHS):
+        for width in widths:
             yield Inputs(settings, graph, width)
 
 
