@@ -27,7 +27,19 @@ def merge_of(structure: AnyStructure) -> Merge | None:
         )  # which takes off the wrappers of `torch.func`
         row, col, slots = merge(structure.row, structure.col, *structure.shape)
         return Merge(Traced(row, col, *structure.shape), slots)
-    return structure.derived("merge", lambda: _merge(structure))
+    return None if _known_coalesced(structure) else structure.derived("merge", lambda: _merge(structure))
+
+
+def is_coalesced(structure: Structure) -> bool:
+    """Whether the entries are sorted and distinct. It sorts nothing, and needs the CPU's kernels."""
+    known = _known_coalesced(structure)
+    if known is not None:
+        return known
+    return structure.derived("coalesced", lambda: host_backend().run_length(structure, 0) == structure.nnz)
+
+
+def _known_coalesced(structure: Structure) -> bool | None:
+    return None if structure.flipped else getattr(structure.memo, "is_coalesced", None)
 
 
 def coalesce(pattern: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:
@@ -67,7 +79,7 @@ def keys_of(structure: AnyStructure) -> Tensor:
 def coalesced_structure(row: Tensor, col: Tensor, shape: tuple[int, int]) -> Structure:
     """The structure of int32 indices that are known to be in range, sorted and distinct."""
     structure = Structure.of(row, col, shape)
-    structure.derived("merge", lambda: None)
+    structure.memo.is_coalesced = True  # type: ignore[attr-defined]
     return structure
 
 
@@ -84,8 +96,11 @@ def _merge(structure: Structure) -> Merge | None:
         if split == structure.nnz:
             return None
         if split + kernels.run_length(structure, split) == structure.nnz:  # as in a sum of coalesced matrices
-            row, col, slots = kernels.run_union(structure, split)
-            return Merge(coalesced_structure(row, col, shape), slots)
+            a = structure.row[:split], structure.col[:split]
+            b = structure.row[split:], structure.col[split:]
+            alignment = kernels.align_runs(a, b)
+            merged = coalesced_structure(*kernels.run_union(alignment, a, b), shape)
+            return Merge(merged, kernels.union_slots(alignment, torch.int64))
     keys = keys_of(structure)
     if (keys[1:] > keys[:-1]).all():
         return None

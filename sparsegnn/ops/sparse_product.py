@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsegnn.kernels import host_backend, sum_dtype
-from sparsegnn.ops.coalescing import coalesced_structure, merge_of
+from sparsegnn.ops.coalescing import coalesced_structure, is_coalesced, merge_of
 from sparsegnn.ops.routing import differentiable, needs_plain_torch, on_cpu_kernels
 from sparsegnn.ops.segments import add_into, entries_in, take
 from sparsegnn.pattern import AnyStructure, Pattern, Structure, structure_of
@@ -31,8 +31,9 @@ def sparse_product(
     wide = sum_dtype(dtype) if dtype.is_floating_point else dtype
     left, right = first_values.to(wide), second_values.to(wide)
     if dtype.is_floating_point and on_cpu_kernels(a) and on_cpu_kernels(b) and _row_fits(a, b):
-        c = for_pair("product", a, b, lambda: _structure_of_product(a, b))
-        values = _product_derivative((a, b, c), _C, left, right)
+        found: list[Tensor] = []  # the values, if they came with a new structure
+        c = for_pair("product", a, b, lambda: _structure_of_product(a, b, left, right, found))
+        values = _product_derivative((a, b, c), _C, left, right, found)
     else:
         c, in_a, in_b, in_c = for_pair("terms", a, b, lambda: _terms(a, b))
         values = add_into(in_c, c.nnz, take(left, in_a) * take(right, in_b))
@@ -44,9 +45,15 @@ def _row_fits(a: Structure, b: Structure) -> bool:
     return b.shape[1] <= 64 * (a.nnz + b.nnz) + 2**20
 
 
-def _structure_of_product(a: Structure, b: Structure) -> Structure:
+def _structure_of_product(
+    a: Structure, b: Structure, left: Tensor, right: Tensor, found: list[Tensor]
+) -> Structure:
+    """C's structure. The pass that lists it also computes the values, which are appended to `found`."""
     shape = (a.shape[0], b.shape[1])
-    row, csr = host_backend().product_entries(a, b, lambda nnz: check_size(shape, nnz))
+    row, csr, values = host_backend().product(
+        a, b, left, right, b_is_coalesced=is_coalesced(b), check_count=lambda nnz: check_size(shape, nnz)
+    )
+    found.append(values)
     c = coalesced_structure(row, csr.indices, shape)
     c.derived("csr", lambda: csr)
     return c
@@ -61,11 +68,16 @@ def _terms(a: AnyStructure, b: AnyStructure) -> tuple[Any, Tensor, Tensor, Tenso
 
 
 def _product_derivative_forward(
-    ctx: Any, triple: Triple, which: int, first: Tensor, second: Tensor
+    ctx: Any, triple: Triple, which: int, first: Tensor, second: Tensor, found: list[Tensor]
 ) -> Tensor:
-    """The derivative for the values of `triple[which]`, given those of the other two in order."""
+    """The derivative for the values of `triple[which]`, given those of the other two in order.
+
+    `found` may hold the result already. It is a list so that autograd does not take that for an input.
+    """
     ctx.triple, ctx.which = triple, which
     ctx.save_for_backward(first, second)
+    if found:
+        return found.pop()
     a, b, c = triple
     if which == _C:
         return host_backend().product_values(a, b, c, first, second)
@@ -77,13 +89,14 @@ def _product_derivative_forward(
 def _product_derivative_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     values = list(ctx.saved_tensors)
     values.insert(ctx.which, grad)
-    derivative = _by_terms if needs_plain_torch(grad) else _product_derivative
-    others = [k for k in (_A, _B, _C) if k != ctx.which]
-    grads = [
-        derivative(ctx.triple, k, *values[:k], *values[k + 1 :]) if needed else None
-        for k, needed in zip(others, ctx.needs_input_grad[2:], strict=True)
-    ]
-    return None, None, *grads
+    is_plain = needs_plain_torch(grad)
+
+    def derivative(which: int) -> Tensor:
+        arguments = ctx.triple, which, *values[:which], *values[which + 1 :]
+        return _by_terms(*arguments) if is_plain else _product_derivative(*arguments, [])
+
+    others = zip([k for k in (_A, _B, _C) if k != ctx.which], ctx.needs_input_grad[2:4], strict=True)
+    return None, None, *(derivative(k) if needed else None for k, needed in others), None
 
 
 _product_derivative = differentiable(

@@ -290,10 +290,10 @@ class SparseMatrix:
         if _same_entries(self, other):
             return val_like(self, self._val + other._val).coalesce()
         A, B = (other, self) if is_diagonal(self._origin) else (self, other)
-        if is_diagonal(B._origin):  # cached on A, since programs make a new identity for each call
-            both = Pattern.wrap(structure_of(A._pattern).with_loops())
-        else:
-            both = elementwise.concatenated(A._pattern, B._pattern)
+        if not is_diagonal(B._origin):
+            return SparseMatrix(*elementwise.add(A._pattern, A._val, B._pattern, B._val))
+        # Cached on A, since programs make a new identity for each call.
+        both = Pattern.wrap(structure_of(A._pattern).with_loops())
         return SparseMatrix(both, torch.cat([A._val, B._val])).coalesce()
 
     def __sub__(self, other: SparseMatrix) -> SparseMatrix:
@@ -402,10 +402,10 @@ def require_matrix(*matrices: SparseMatrix) -> None:
 
 def _require_alike(A: Any, B: Any) -> None:
     require_matrix(A, B)
-    if A.shape != B.shape or A.val.shape[1:] != B.val.shape[1:]:
+    if A._pattern.shape != B._pattern.shape or A._val.shape[1:] != B._val.shape[1:]:
         shapes = [[*X.shape, *X.val.shape[1:]] for X in (A, B)]
         raise ValueError(f"the matrices must have the same shape, got {shapes[0]} and {shapes[1]}")
-    if A.device != B.device:
+    if A._val.device != B._val.device:
         raise ValueError(f"the matrices are on {A.device} and {B.device}")
 
 
@@ -441,7 +441,7 @@ def _product(A: SparseMatrix, B: SparseMatrix) -> SparseMatrix:
         )
     if A.val.dim() != 1 or B.val.dim() != 1:
         raise ValueError(f"both val must have shape [E], got {list(A.val.shape)} and {list(B.val.shape)}")
-    if A.device != B.device:
+    if A._val.device != B._val.device:
         raise ValueError(f"the matrices are on {A.device} and {B.device}")
     if is_diagonal(A._origin) and A.shape[0] == A.shape[1]:
         return val_like(B, spread_rows_like(B.pattern, A.val, B.val) * B.val)

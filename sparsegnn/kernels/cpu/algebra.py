@@ -8,8 +8,11 @@ class CpuAlgebra(HostAlgebra):
     """A part of `Cpu`."""
 
     run_length = staticmethod(runs.run_length)
+    align_runs = staticmethod(runs.align_runs)
     run_union = staticmethod(runs.run_union)
+    union_slots = staticmethod(runs.union_slots)
+    union_sum = staticmethod(runs.union_sum)
     run_intersection = staticmethod(runs.run_intersection)
-    product_entries = staticmethod(gustavson.product_entries)
+    product = staticmethod(gustavson.product)
     product_values = staticmethod(gustavson.product_values)
     product_left_gradient = staticmethod(gustavson.product_left_gradient)

@@ -1,54 +1,66 @@
 """C = A @ B on the CPU, row by row (Gustavson, 1978). Memory is that of C, however many terms it sums."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import no_type_check
 
 import numpy as np
 import torch
-from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from sparsegnn.kernels.cpu.runtime.abi import Floats, Int32s, Int64s
+from sparsegnn.kernels.cpu.handwritten.column_set import add, drain, new_set, words_for
+from sparsegnn.kernels.cpu.runtime.abi import Floats, Int32s, Int64s, counters
 from sparsegnn.kernels.cpu.runtime.kernel import kernel_factory
 from sparsegnn.kernels.cpu.runtime.threads import Grid
-from sparsegnn.kernels.cpu.simd.vector import (
-    entry_at,
-)
+from sparsegnn.kernels.cpu.simd.vector import entry_at, no_unroll
 from sparsegnn.kernels.entries import Csr, Entries
 from sparsegnn.kernels.results import empty
 from sparsegnn.kernels.storage import in_memory
 
-_BITMAP_WORDS = 1 + 64 + 64 * 64  # in all three levels, for each word of the top one
 
-
-def product_entries(a: Entries, b: Entries, check_count: Callable[[int], None]) -> tuple[Tensor, Csr]:
-    """See `HostBackend.product_entries`."""
-    grid = _grid(a, b)
-    words = (b.shape[1] >> 18) + 1  # in the top level of the bitmap
-    bitmaps = torch.zeros((grid.blocks, words * _BITMAP_WORDS), dtype=torch.int64, device="cpu")
-    ends = torch.zeros(a.shape[0] + 1, dtype=torch.int64, device="cpu")
-    launch = partial(
-        _columns().launch, grid, a_indptr=a.csr.indptr, a_index=a.csr.indices,
-        b_indptr=b.csr.indptr, b_index=b.csr.indices, bits=bitmaps, words=words, ends=ends,
-    )  # fmt: skip
-    launch()
-    nnz = int(ends.cumsum_(0)[-1])
+def product(
+    a: Entries,
+    b: Entries,
+    a_val: Tensor,
+    b_val: Tensor,
+    *,
+    b_is_coalesced: bool,
+    check_count: Callable[[int], None],
+) -> tuple[Tensor, Csr, Tensor]:
+    """See `HostAlgebra.product`."""
+    grid, cols = _grid(a, b), b.shape[1]
+    a_csr, b_csr = a.csr, b.csr
+    words = words_for(cols)
+    sets = empty((grid.blocks, words), torch.int64)
+    operands = {
+        "a_indptr": a_csr.indptr, "a_index": a_csr.indices, "b_indptr": b_csr.indptr, "b_index": b_csr.indices,
+        "b_is_coalesced": int(b_is_coalesced), "cols": cols,
+    }  # fmt: skip
+    indptr = empty((a.shape[0] + 1,), torch.int32)
+    totals, address = counters(grid.blocks)
+    _count().launch(
+        grid, **operands, last_row=sets.view(torch.int32), stride=2 * words, counts=indptr, totals=address
+    )
+    nnz = sum(totals)
     check_count(nnz)
-    row, col = empty((nnz,), torch.int32), empty((nnz,), torch.int32)
-    launch(out_row=row, out_col=col)
-    return row, Csr(ends.int(), col, None)
+    indptr.cumsum_(0)
+    row, col, c_val = empty((nnz,), torch.int32), empty((nnz,), torch.int32), empty((nnz,), a_val.dtype)
+    _entries().launch(
+        grid._replace(starts=indptr.data_ptr()),
+        **operands, a_order=a_csr.order, a_val=a_val, b_val=_in_csr_order(b_csr, b_val),
+        c_indptr=indptr, c_row=row, c_index=col, c_val=c_val, sets=sets, dense=empty((grid.blocks, cols), a_val.dtype),
+    )  # fmt: skip
+    return row, Csr(indptr, col, None), c_val
 
 
 def product_values(a: Entries, b: Entries, c: Entries, a_val: Tensor, b_val: Tensor) -> Tensor:
-    """See `HostBackend.product_values`."""
+    """See `HostAlgebra.product_values`."""
     c_val = empty((c.nnz,), a_val.dtype)
     _walk(a, b, c, a_val, b_val, c_val, for_a=False)
     return c_val
 
 
 def product_left_gradient(a: Entries, b: Entries, c: Entries, b_val: Tensor, c_val: Tensor) -> Tensor:
-    """See `HostBackend.product_left_gradient`."""
+    """See `HostAlgebra.product_left_gradient`."""
     a_val = empty((a.nnz,), b_val.dtype)
     _walk(a, b, c, a_val, b_val, c_val, for_a=True)
     return a_val
@@ -59,16 +71,18 @@ def _walk(
 ) -> None:
     grid = _grid(a, b)
     a_csr, b_csr, c_csr = a.csr, b.csr, c.csr
-    if b_csr.order is not None:
-        b_val = in_memory(b_val).index_select(0, b_csr.order)
     dense = torch.zeros((grid.blocks, b.shape[1]), dtype=b_val.dtype, device="cpu")
     _values(for_a).launch(
         grid,
         a_indptr=a_csr.indptr, a_index=a_csr.indices, a_order=a_csr.order, a_val=a_val,
-        b_indptr=b_csr.indptr, b_index=b_csr.indices, b_val=b_val,
+        b_indptr=b_csr.indptr, b_index=b_csr.indices, b_val=_in_csr_order(b_csr, b_val),
         c_indptr=c_csr.indptr, c_index=c_csr.indices, c_order=c_csr.order, c_val=c_val,
         dense=dense, cols=b.shape[1],
     )  # fmt: skip
+
+
+def _in_csr_order(csr: Csr, val: Tensor) -> Tensor:
+    return val if csr.order is None else in_memory(val.detach()).index_select(0, csr.order)
 
 
 def _grid(a: Entries, b: Entries) -> Grid:
@@ -81,50 +95,82 @@ def _grid(a: Entries, b: Entries) -> Grid:
 # fmt: off
 @kernel_factory
 @no_type_check
-def _columns() -> Callable[..., None]:
-    """Count each row's columns into `ends[1:]`, or with `out_col` list them from `ends[row]` on.
+def _count() -> Callable[..., None]:
+    """Write each row's number of columns to `counts[1:]`, after a 0, and each block's sum to `totals`.
 
-    They are marked in a bitmap with two levels of summary above it, and so come out sorted.
+    `last_row` is room for each block to note the last row in which it met each column.
     """
 
     def kernel(
         block: int, first: int, last: int, a_indptr: Int32s, a_index: Int32s, b_indptr: Int32s, b_index: Int32s,
-        bits: Int64s, words: int, ends: Int64s, out_row: Int32s | None, out_col: Int32s | None,
+        b_is_coalesced: int, cols: int, last_row: Int32s, stride: int, counts: Int32s, totals: Int64s,
     ) -> None:
-        top = block * words * _BITMAP_WORDS
-        middle, bottom = top + words, top + words * 65
+        base = block * stride
+        for j in range(cols):
+            last_row[base + j] = -1
+        if block == 0:
+            counts[0] = 0
+        total = 0
         for row in range(first, last):
-            for p in range(np.int64(a_indptr[row]), np.int64(a_indptr[row + 1])):
-                k = a_index[p]
-                for q in range(np.int64(b_indptr[k]), np.int64(b_indptr[k + 1])):
-                    j = np.int64(b_index[q])
-                    marks = bits[bottom + (j >> 6)]
-                    bits[bottom + (j >> 6)] = marks | 1 << (j & 63)
-                    if not marks:  # else each term would wait for the last one's store to the same summary
-                        bits[middle + (j >> 12)] |= 1 << (j >> 6 & 63)
-                        bits[top + (j >> 18)] |= 1 << (j >> 12 & 63)
+            start, stop = np.int64(a_indptr[row]), np.int64(a_indptr[row + 1])
             count = 0
-            for t in range(words if a_indptr[row] < a_indptr[row + 1] else 0):
-                high = bits[top + t]
-                bits[top + t] = 0
-                while high:
-                    m = t * 64 + trailing_zeros(high)
-                    high &= high - 1  # clears the lowest set bit
-                    mid = bits[middle + m]
-                    bits[middle + m] = 0
-                    while mid:
-                        w = m * 64 + trailing_zeros(mid)
-                        mid &= mid - 1
-                        low = bits[bottom + w]
-                        bits[bottom + w] = 0
-                        while low:
-                            if out_col is not None:
-                                out_row[ends[row] + count] = row
-                                out_col[ends[row] + count] = w * 64 + trailing_zeros(low)
-                            count += 1
-                            low &= low - 1
-            if out_col is None:
-                ends[row + 1] = count
+            if b_is_coalesced and stop - start == 1:
+                count += b_indptr[a_index[start] + 1] - b_indptr[a_index[start]]
+            else:
+                for p in range(start, stop):
+                    k = a_index[p]
+                    for q in range(np.int64(b_indptr[k]), np.int64(b_indptr[k + 1])):
+                        no_unroll()
+                        at = base + b_index[q]
+                        count += last_row[at] != row
+                        last_row[at] = row
+            counts[row + 1] = count
+            total += count
+        totals[block] = total
+
+    return kernel
+
+
+@kernel_factory
+@no_type_check
+def _entries() -> Callable[..., None]:
+    """Write C's rows, columns and values, through a dense row and a set of columns for each block.
+
+    A row of A with one entry only scales a row of a coalesced B. `b_val` is in CSR order.
+    """
+
+    def kernel(
+        block: int, first: int, last: int, a_indptr: Int32s, a_index: Int32s, a_order: Int32s | None, a_val: Floats,
+        b_indptr: Int32s, b_index: Int32s, b_val: Floats, b_is_coalesced: int, cols: int,
+        c_indptr: Int32s, c_row: Int32s, c_index: Int32s, c_val: Floats, sets: Int64s, dense: Floats,
+    ) -> None:
+        base = block * cols
+        for j in range(cols):
+            dense[base + j] = 0
+        columns = new_set(sets, block * words_for(cols), cols)
+        for row in range(first, last):
+            start, stop = np.int64(a_indptr[row]), np.int64(a_indptr[row + 1])
+            out, count = np.int64(c_indptr[row]), np.int64(c_indptr[row + 1] - c_indptr[row])
+            if b_is_coalesced and stop - start == 1:
+                factor, q = a_val[entry_at(a_order, start)], np.int64(b_indptr[a_index[start]])
+                for n in range(count):
+                    no_unroll()
+                    c_row[out + n], c_index[out + n] = row, b_index[q + n]
+                    c_val[out + n] = np.float32(0) + factor * b_val[q + n]  # as in a sum, -0 becomes 0
+            elif count:
+                for p in range(start, stop):
+                    k, factor = a_index[p], a_val[entry_at(a_order, p)]
+                    for q in range(np.int64(b_indptr[k]), np.int64(b_indptr[k + 1])):
+                        no_unroll()
+                        j = np.int64(b_index[q])
+                        dense[base + j] += factor * b_val[q]
+                        add(columns, j)
+                listed = drain(columns)
+                for n in range(count):
+                    no_unroll()
+                    j = np.int64(listed[n])
+                    c_row[out + n], c_index[out + n], c_val[out + n] = row, j, dense[base + j]
+                    dense[base + j] = 0
 
     return kernel
 
