@@ -47,6 +47,8 @@ def multiply(
     """The products of two coalesced matrices' values, at the positions where both have an entry."""
     a, b = structure_of(first), structure_of(second)
     common, in_a, in_b = for_pair("intersection", a, b, lambda: _intersection(a, b))
+    if first_values.dim() == 2:  # the backward pass is fast on vectors only with int64
+        in_a, in_b = in_a.long(), in_b.long()
     return Pattern.wrap(common), first_values.index_select(0, in_a) * second_values.index_select(0, in_b)
 
 

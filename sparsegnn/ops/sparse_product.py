@@ -92,8 +92,10 @@ def _product_derivative_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None,
     is_plain = needs_plain_torch(grad)
 
     def derivative(which: int) -> Tensor:
-        arguments = ctx.triple, which, *values[:which], *values[which + 1 :]
-        return _by_terms(*arguments) if is_plain else _product_derivative(*arguments, [])
+        first, second = values[:which] + values[which + 1 :]
+        if is_plain:
+            return _by_terms(ctx.triple, which, first, second)
+        return _product_derivative(ctx.triple, which, first, second, [])
 
     others = zip([k for k in (_A, _B, _C) if k != ctx.which], ctx.needs_input_grad[2:4], strict=True)
     return None, None, *(derivative(k) if needed else None for k, needed in others), None

@@ -10,6 +10,7 @@ from sparsegnn.pattern.traced import AnyStructure, Traced
 Result = TypeVar("Result")
 
 _PARTNERS = 4
+_NOT_KEPT: Any = object()
 
 
 def for_pair(name: str, first: AnyStructure, second: AnyStructure, build: Callable[[], Result]) -> Result:
@@ -21,11 +22,11 @@ def for_pair(name: str, first: AnyStructure, second: AnyStructure, build: Callab
         return build()
     met: dict[tuple[int, bool], tuple[Any, Any]] = first.derived(name, dict)
     key = id(second.memo), second.flipped
-    partner, result = met.pop(key, (lambda: None, None))
+    partner, result = met.pop(key, (lambda: None, _NOT_KEPT))
     known = partner() is second.memo
-    if not known or result is None:
+    if not known or result is _NOT_KEPT:
         result = outside_transient_modes(build)
-    met[key] = ref(second.memo), result if known else None
+    met[key] = ref(second.memo), result if known else _NOT_KEPT
     for age, (old, (partner, _)) in enumerate(reversed(list(met.items()))):
         if age >= _PARTNERS or partner() is None:
             met.pop(old, None)

@@ -17,7 +17,6 @@ from numba.extending import intrinsic, register_jitable
 
 from sparsegnn.kernels.cpu.simd.vector import count_bits, no_unroll
 
-_SUMMARY_AT_ONCE, _BITMAP_AT_ONCE = 4, 2  # places that are listed before asking whether there are more
 _SPARE = 16  # places after each list, for what is written past its end
 
 
@@ -90,18 +89,28 @@ def add(columns: Any, column: int) -> None:
 
 @register_jitable
 @no_type_check
-def _list_bits(bits: int, group: int, out: Any, count: int, at_once: int) -> int:
+def _list_two(bits: int, base: int, out: Any, at: int) -> int:
+    """Write the places of the two lowest set bits, or else nonsense, and return the other bits."""
+    rest = bits & bits - 1
+    out[at], out[at + 1] = base + trailing_zeros(bits), base + trailing_zeros(rest)
+    return rest & rest - 1
+
+
+@register_jitable
+@no_type_check
+def _list_bits(bits: int, group: int, out: Any, count: int, is_summary: bool) -> int:
     """Append the places of a group's bits to `out[:count]`, and return the new count.
 
-    It writes `at_once` places at a time, wanted or not, so that the loop mostly ends after one round.
+    It writes two places at a time, or four of a summary, so that the loop mostly ends after one round.
     """
     end = count + count_bits(bits)
     while True:
-        for k in range(at_once):
-            out[count + k] = group * 64 + trailing_zeros(bits)
-            bits &= bits - 1  # clears the lowest set bit
-        count += at_once
         no_unroll()
+        bits = _list_two(bits, group * 64, out, count)
+        count += 2
+        if is_summary:
+            bits = _list_two(bits, group * 64, out, count)
+            count += 2
         if not bits:
             return end
 
@@ -113,11 +122,11 @@ def drain(columns: Any) -> Any:
     bits, lower, top, top_groups, groups, words, listed = columns
     group_count = word_count = count = 0
     for t in range(top_groups):
-        group_count = _list_bits(_take_marks(top, t), t, groups, group_count, _SUMMARY_AT_ONCE)
+        group_count = _list_bits(_take_marks(top, t), t, groups, group_count, True)
     for g in range(group_count):
-        word_count = _list_bits(_take_marks(lower, groups[g]), groups[g], words, word_count, _SUMMARY_AT_ONCE)
+        word_count = _list_bits(_take_marks(lower, groups[g]), groups[g], words, word_count, True)
     for w in range(word_count):
         word = words[w]
-        count = _list_bits(bits[word], word, listed, count, _BITMAP_AT_ONCE)
+        count = _list_bits(bits[word], word, listed, count, False)
         bits[word] = 0
     return listed

@@ -18,6 +18,7 @@ from torch import Tensor
 from sparsegnn.kernels.cpu.runtime.abi import Floats, Int32s, Int64s, Integers, counters
 from sparsegnn.kernels.cpu.runtime.kernel import kernel_factory
 from sparsegnn.kernels.cpu.runtime.threads import Grid
+from sparsegnn.kernels.cpu.simd.vector import no_unroll
 from sparsegnn.kernels.entries import Entries
 from sparsegnn.kernels.host_algebra import Alignment, Run
 from sparsegnn.kernels.results import empty
@@ -173,6 +174,7 @@ def _segment(segments: Any, segment: int) -> tuple[int, int, int, int]:
     """
     earlier = 0
     for other in range(segment):
+        no_unroll()
         earlier += segments[other * _SEGMENT_WORDS + _SHARED]
     at = segment * _SEGMENT_WORDS
     return segments[at + _A_START], segments[at + _B_START], segments[at + _STEPS], earlier
@@ -222,6 +224,7 @@ def _align() -> Callable[..., None]:
             if safe == 0:
                 break
             for at in range(n, n + safe):
+                no_unroll()
                 i, j = _step(a, b, i, j, steps, at)
                 p, q = _step(a, b, p, q, steps, at + gap)
             n += safe
@@ -241,6 +244,7 @@ def _union() -> Callable[..., None]:
         for segment in range(first, last):
             i, j, count, earlier = _segment(segments, segment)
             for n in range(i + j, i + j + count):
+                no_unroll()  # which would spill the pointers
                 in_a, in_b = _masks(steps[n])
                 row[n - earlier] = a_row[i & in_a] & in_a | b_row[j & in_b] & in_b
                 col[n - earlier] = a_col[i & in_a] & in_a | b_col[j & in_b] & in_b
