@@ -31,8 +31,13 @@ def add(
 ) -> tuple[Pattern, Tensor]:
     """The coalesced sum of two matrices, with an entry wherever either has one."""
     a, b = structure_of(first), structure_of(second)
-    if on_cpu_kernels(a) and on_cpu_kernels(b) and _kernel_adds(first_values) and _kernel_adds(second_values):
-        union = for_pair("union", a, b, lambda: _union(a, b)) if _can_align(a, b) else None
+    if (
+        on_cpu_kernels(a)
+        and isinstance(b, Structure)
+        and _kernel_adds(first_values)
+        and _kernel_adds(second_values)
+    ):
+        union = for_pair("union", a, b, lambda: _union(a, b))
         if union is not None:
             return Pattern.wrap(union[0]), _sum_values(*union, first_values, second_values)
     both = for_pair(
@@ -75,7 +80,9 @@ def _can_align(a: Structure, b: Structure) -> bool:
 
 
 def _union(a: Structure, b: Structure) -> tuple[Structure, Alignment] | None:
-    """None if b begins after a's end: the sum is then their concatenation."""
+    """None unless both are runs, and also if b begins after a's end: the sum is then their concatenation."""
+    if not _can_align(a, b):
+        return None
     kernels, runs = host_backend(), ((a.row, a.col), (b.row, b.col))
     alignment = kernels.align_runs(*runs)
     if not alignment.shared and (int(a.row[-1]), int(a.col[-1])) < (int(b.row[0]), int(b.col[0])):
@@ -112,7 +119,7 @@ _union_sum = differentiable("union_sum", _union_sum_forward, _union_sum_backward
 
 
 def _intersection(a: AnyStructure, b: AnyStructure) -> tuple[AnyStructure, Tensor, Tensor]:
-    if on_cpu_kernels(a) and on_cpu_kernels(b) and _can_align(a, b):
+    if on_cpu_kernels(a) and isinstance(b, Structure) and _can_align(a, b):
         kernels, run = host_backend(), (a.row, a.col)
         common, in_a, in_b = kernels.run_intersection(kernels.align_runs(run, (b.row, b.col)), run)
         return coalesced_structure(*common, a.shape), in_a, in_b

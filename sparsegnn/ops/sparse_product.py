@@ -30,7 +30,7 @@ def sparse_product(
     dtype = torch.promote_types(first_values.dtype, second_values.dtype)
     wide = sum_dtype(dtype) if dtype.is_floating_point else dtype
     left, right = first_values.to(wide), second_values.to(wide)
-    if dtype.is_floating_point and on_cpu_kernels(a) and on_cpu_kernels(b) and _row_fits(a, b):
+    if dtype.is_floating_point and on_cpu_kernels(a) and isinstance(b, Structure) and _row_fits(a, b):
         found: list[Tensor] = []  # the values, if they came with a new structure
         c = for_pair("product", a, b, lambda: _structure_of_product(a, b, left, right, found))
         values = _product_derivative((a, b, c), _C, left, right, found)

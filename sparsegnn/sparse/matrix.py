@@ -435,11 +435,11 @@ def _rows_along(pattern: Pattern, dim: int) -> Pattern:
 
 
 def _product(A: SparseMatrix, B: SparseMatrix) -> SparseMatrix:
-    if A.shape[1] != B.shape[0]:
+    if A._pattern.shape[1] != B._pattern.shape[0]:
         raise ValueError(
             f"the matrices must have shapes [N, M] and [M, K], got {list(A.shape)} and {list(B.shape)}"
         )
-    if A.val.dim() != 1 or B.val.dim() != 1:
+    if A._val.dim() != 1 or B._val.dim() != 1:
         raise ValueError(f"both val must have shape [E], got {list(A.val.shape)} and {list(B.val.shape)}")
     if A._val.device != B._val.device:
         raise ValueError(f"the matrices are on {A.device} and {B.device}")
@@ -447,7 +447,7 @@ def _product(A: SparseMatrix, B: SparseMatrix) -> SparseMatrix:
         return val_like(B, spread_rows_like(B.pattern, A.val, B.val) * B.val)
     if is_diagonal(B._origin) and B.shape[0] == B.shape[1]:
         return val_like(A, A.val * spread_rows_like(A.pattern.T, B.val, A.val))
-    return SparseMatrix(*sparse_product(A.pattern, A.val, B.pattern, B.val))
+    return SparseMatrix(*sparse_product(A._pattern, A._val, B._pattern, B._val))
 
 
 def _flatten(A: SparseMatrix) -> tuple[dict[str, Any], bool]:
