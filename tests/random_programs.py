@@ -10,7 +10,7 @@ from sparsegnn import Pattern
 from sparsegnn.formula import EDGE, SHARED, Output, Program, derivative
 from sparsegnn.formula import expression as e
 from sparsegnn.formula.elementwise import less, where
-from sparsegnn.kernels.interpreter import Interpreter
+from sparsegnn.kernels.torch_calls import Inputs, TorchCalls
 
 SCALARS = (0.3, -1.7, 2.0)  # the first is dropout's rate
 SHAPES = [(), (1,), (3,), (7,), (16,), (40,), (2, 5), (4, 8), (3, 17), (2, 3, 4)]
@@ -102,12 +102,11 @@ def by_autograd(case, operands):
     """The outputs in float64, from whole gathered tensors."""
     nnz, device = case.sides[0].nnz, case.sides[0].device
     indices = {side: entries.row.long() for side, entries in enumerate(case.sides)}
-    values = Interpreter(operands, SCALARS, torch.float64, device).run(
-        case.program.nodes, range(nnz), indices
-    )
+    calls = TorchCalls([output.value for output in case.program.outputs])
+    values = calls.run(Inputs(operands, SCALARS, torch.float64, device, range(nnz), indices))
     outs = []
-    for value, side, kind in case.program.outputs:
-        x = values[value].double().expand(nnz, *value.shape)
+    for (value, side, kind), computed in zip(case.program.outputs, values, strict=True):
+        x = computed.expand(nnz, *value.shape)
         if side < 0:
             outs.append(x if side == EDGE else x.sum(0))
             continue

@@ -27,6 +27,7 @@ values are 1 and 0.
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -104,24 +105,31 @@ def _sides(op: str, args: tuple[Expr, ...], data: Any) -> frozenset[int]:
     return frozenset() if op == "centre" else frozenset().union(*(arg.sides for arg in args))
 
 
-# Building expressions. Each function leaves out the steps that change nothing.
+# Building expressions. Each function leaves out the steps that change nothing. A layer is recorded on every call, so
+# those that it uses most are a look-up from the second call on.
+
+_memoised = lru_cache(maxsize=4096)
 
 
+@_memoised
 def operand(slot: int, side: int, shape: Shape) -> Expr:
     """The row of operand `slot` that `side` picks."""
     return Expr("input", (), shape, (slot, side))
 
 
+@_memoised
 def constant(number: float, shape: Shape = ()) -> Expr:
     """A number that becomes part of the kernel."""
     return Expr("constant", (), shape, float(number))
 
 
+@_memoised
 def scalar(number: int) -> Expr:
     """A number that may change from call to call without another kernel."""
     return Expr("scalar", (), (), number)
 
 
+@_memoised
 def broadcast_shape(*shapes: Shape) -> Shape:
     """NumPy's rule. It is a ValueError if the shapes do not fit."""
     rank = max(map(len, shapes))
@@ -134,6 +142,7 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
+@_memoised
 def apply(op: str, *operands: Operand) -> Expr:
     """An elementwise operation, with broadcasting. It is computed before any expansion that all operands share."""
     args = [x if isinstance(x, Expr) else constant(x) for x in operands]
@@ -146,6 +155,7 @@ def apply(op: str, *operands: Operand) -> Expr:
     return expand(Expr(op, tuple(expand(x, small) for x in cores), small), shape)
 
 
+@_memoised
 def reshape(x: Expr, shape: Shape) -> Expr:
     """The same numbers in row-major order."""
     if x.shape == shape:
@@ -157,6 +167,7 @@ def reshape(x: Expr, shape: Shape) -> Expr:
     return reshape(x.args[0], shape) if x.op == "reshape" else Expr("reshape", (x,), shape)
 
 
+@_memoised
 def expand(x: Expr, shape: Shape) -> Expr:
     """x broadcast to `shape`."""
     if x.op in NUMBERS:
@@ -178,6 +189,7 @@ def permute(x: Expr, order: Sequence[int]) -> Expr:
     return Expr("permute", (x,), shape, tuple(order))
 
 
+@_memoised
 def transpose(x: Expr) -> Expr:
     """x with its last two dimensions swapped."""
     rank = len(x.shape)
@@ -189,6 +201,7 @@ def resized(shape: Shape, dim: int, size: int) -> Shape:
     return (*shape[:dim], size, *shape[dim + 1 :])
 
 
+@_memoised
 def narrow(x: Expr, dim: int, start: int, length: int) -> Expr:
     """`length` indices of `dim`, from `start`."""
     shape = resized(x.shape, dim, length)
@@ -219,6 +232,7 @@ def over_features(op: str, x: Expr, dims: Iterable[int]) -> Expr:
     return Expr(op, (x,), shape, long) if long else x
 
 
+@_memoised
 def linear(x: Expr, weight: Expr) -> Expr:
     """x [..., K] times a shared weight [K, N]."""
     return Expr("linear", (x, weight), (*x.shape[:-1], weight.shape[1]))
@@ -233,11 +247,13 @@ def matmul(a: Expr, b: Expr) -> Expr:
     return Expr("matmul", (a, b), (*batch, a.shape[-2], b.shape[-1]))
 
 
+@_memoised
 def reduce(kind: str, x: Expr, side: int) -> Expr:
     """The "sum", "max" or "min" of x over the edges that have the same index on `side`."""
     return Expr("reduce", (x,), x.shape, (kind, side))
 
 
+@_memoised
 def count(side: int) -> Expr:
     """The number of edges that have the same index on `side`."""
     return Expr("count", (), (), side)

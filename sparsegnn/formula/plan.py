@@ -4,7 +4,6 @@ Each step appends its results to the list of operands, where later steps find th
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from sparsegnn.formula import expression as e
@@ -21,7 +20,6 @@ class Dense(NamedTuple):
 
     value: Expr
     side: int
-    order: tuple[Expr, ...]  # its nodes
 
 
 class OnIndex(NamedTuple):
@@ -61,7 +59,6 @@ class Plan(NamedTuple):
     results: tuple[int, ...]
 
 
-@lru_cache(maxsize=1024)
 def plan(roots: tuple[tuple[Expr, int], ...], operands: int, setting: Setting) -> Plan:
     """How to compute each (value, side) of `roots` from that many `operands`.
 
@@ -109,7 +106,7 @@ class _Planner:
             (simple,) = e.transform([value], self._on_index)
             if simple.op == "input" and simple.data[1] == side:
                 return simple
-            self.steps.append(Dense(simple, side, tuple(e.nodes([simple]))))
+            self.steps.append(Dense(simple, side))
             self.computed[value, side] = self._result(side, value.shape)
         return self.computed[value, side]
 

@@ -356,7 +356,7 @@ def test_a_message_runs_once_per_call_as_written():
 
 
 def test_a_number_that_changes_needs_no_new_kernel():
-    from sparsegnn.formula.plan import plan
+    from sparsegnn.ops.generated import _prepared
 
     inputs, layer = (
         Inputs(),
@@ -367,7 +367,7 @@ def test_a_number_that_changes_needs_no_new_kernel():
         source, target = inputs.graph
         expected = scatter((x[source] * x[target] / layer.temperature).tanh(), target, dim_size=NODES)
         torch.testing.assert_close(layer(x, inputs.graph), expected)
-        misses.append(plan.cache_info().misses)
+        misses.append(_prepared.cache_info().misses)
     assert len(set(misses)) == 1
 
 

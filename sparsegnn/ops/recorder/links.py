@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsegnn.compat import without_autocast
 from sparsegnn.ops.generated import Run
 from sparsegnn.ops.recorder.operands import Operand
 from sparsegnn.ops.recorder.stand_in import StandIn, Value
@@ -39,9 +40,11 @@ class Link:
     def gradients(self, grad: Tensor) -> Sequence[Tensor | None]:
         """Compute the formula, and differentiate that."""
         create_graph, value = torch.is_grad_enabled(), self.value
-        with torch.enable_grad():
+        with torch.enable_grad(), without_autocast(grad.device.type):
             tensors = [operand.tensor.view_as(operand.tensor) for operand in self.slots]
-            (rows,) = Run(self.sides, tensors, self.scalars, copies=False).results([(value.expr, value.side)])
+            (rows,) = Run(self.sides, tensors, self.scalars, copies=False).results(
+                ((value.expr, value.side),)
+            )
             out = value.laid_out(rows, tuple(grad.shape), copy=False)
         wanted = [tensors[slot] for slot in self.learning]
         return torch.autograd.grad(out, wanted, grad, create_graph=create_graph, allow_unused=True)

@@ -200,7 +200,7 @@ class Tape:
             self.operands.scalars,
             self._copies,
         )
-        rows, *reduced = run.results([(value.expr, value.side), *((node, node.data[1]) for node in waiting)])
+        rows, *reduced = run.results(((value.expr, value.side), *[(node, node.data[1]) for node in waiting]))
         self.methods += run.methods
         inputs = {
             node: e.reshape(self.operands.read(x, node.data[1]), node.shape)

@@ -5,6 +5,7 @@ import struct
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,6 +31,8 @@ _MOST_BLOCKS = 1024
 _PARTIAL_NUMBERS = 1 << 15
 _FEWEST_BLOCKS = 64
 
+_NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
+
 _Operand = tuple[Tensor, int, Layout]  # with the distance between its rows
 
 
@@ -41,13 +44,16 @@ def evaluate(
     operands: Sequence[Tensor | None],
 ) -> tuple[Tensor, ...]:
     """`Backend.evaluate`. The rows of `sides[s]` are the indices of side s."""
-    results = tuple([empty(result_shape(output, sides), dtype) for output in program.outputs])
     if not sides[0].nnz:
-        return tuple(result.zero_() for result in results)
+        return tuple(empty(result_shape(output, sides), dtype).zero_() for output in program.outputs)
+    results: list[Any] = [None] * len(program.outputs)
     readable: dict[Expr, _Operand] = {}
     for launcher in _launchers(program, dtype):
         launcher.run(sides, scalars, operands, readable, results)
-    return results
+    for number, output in enumerate(program.outputs):
+        if results[number] is None:  # it has no numbers, so it is in no pass
+            results[number] = empty(result_shape(output, sides), dtype)
+    return tuple(results)
 
 
 @lru_cache(maxsize=1024)
@@ -61,9 +67,11 @@ def _readable(node: Expr, x: Tensor | None) -> _Operand:
     x = in_memory(x)
     if x.dtype not in ELEMENTS:
         x = x.float()
-    if not node.sides:
-        x = x.t() if is_transposed(node) else x
-    elif not x.is_contiguous():
+    if not node.sides and is_transposed(node):
+        x = x.t()
+    if x.is_contiguous():
+        return x, node.size, (x.dtype, None)
+    if node.sides:
         x = shaped(node, x)
         stride, *within = x.stride()
         if stride == 0:
@@ -81,7 +89,7 @@ class _Launcher:
 
     def __init__(self, work: Pass, dtype: torch.dtype) -> None:
         self.work, self.dtype = work, dtype
-        outputs = work.program.outputs
+        self.outputs = outputs = work.program.outputs
         self.totals = [place for place, output in enumerate(outputs) if output.side == SHARED]
         self.reduced = [place for place, output in enumerate(outputs) if output.side >= 0]
         total_size = sum(outputs[place].value.size for place in self.totals)
@@ -106,27 +114,31 @@ class _Launcher:
         scalars: Sequence[float],
         operands: Sequence[Tensor | None],
         readable: dict[Expr, _Operand],
-        results: Sequence[Tensor],
+        results: list[Any],
     ) -> None:
-        """Fill this pass's `results`. `readable` keeps the copies of operands for the other passes."""
+        """Put this pass's outputs into `results`. `readable` keeps the copies of operands for the other passes."""
         work = self.work
         indices = [sides[side].row.contiguous() for side in work.indexed]
-        words: list[float] = [index.data_ptr() for index in indices]
-        layouts = []
+        words: list[float] = list(map(Tensor.data_ptr, indices))
+        layouts: tuple[Layout, ...] = ()
         for node in work.inputs:
             if node not in readable:
                 readable[node] = _readable(node, operands[node.data[0]])
             x, stride, layout = readable[node]
             words += x.data_ptr(), stride
-            layouts.append(layout)
+            layouts += (layout,)
         for node in work.keeps:
             seed = operands[node.data[0]]
             assert seed is not None
             words += int(seed), dropout.threshold(scalars[node.data[1]])
-        words += [scalars[number] for number in work.scalars]
-        self._walk(sides, self._kernel(tuple(layouts)), words, [results[number] for number in work.numbers])
+        words += map(scalars.__getitem__, work.scalars)
+        kernel = self.kernels.get(layouts)
+        if kernel is None:
+            kernel = self.kernels[layouts] = compiler.build_ir(generated, (work, self.dtype, layouts))
+        for number, out in zip(work.numbers, self._walk(sides, kernel, words), strict=True):
+            results[number] = out
 
-    def _walk(self, sides: Sequence[Entries], kernel: int, words: list[float], outs: list[Tensor]) -> None:
+    def _walk(self, sides: Sequence[Entries], kernel: int, words: list[float]) -> list[Tensor]:
         """Launch over the rows, then over the hubs' segments, and merge. `words` describe the operands."""
         work, nnz = self.work, sides[0].nnz
         scattered = 0
@@ -138,15 +150,22 @@ class _Launcher:
             grid = Grid(nnz, min(nnz // _EDGES_PER_BLOCK + 1, self.most_blocks), nnz * self.effort)
         else:
             entries = sides[work.side]
-            _, _, addresses, cost, blocks, hubs = plan(entries)
-            walk = [0 if array is None else array.address for array in addresses]
-            grid = Grid(entries.shape[0], min(blocks, self.most_blocks), cost * self.effort, walk[0])
+            rows = plan(entries)
+            hubs, walk = rows.hubs, [0 if array is None else array.address for array in rows.addresses]
+            grid = Grid(
+                entries.shape[0], min(rows.blocks, self.most_blocks), rows.cost * self.effort, walk[0]
+            )
         segments = 0 if hubs is None else len(hubs.owner)
 
-        targets = [out.data_ptr() for out in outs]
-        partials = {place: np.zeros((grid.blocks + segments, outs[place].numel())) for place in self.totals}
-        for place, partial in partials.items():
-            targets[place] = partial.ctypes.data
+        outs: list[Any] = []
+        targets = []
+        for output in self.outputs:
+            if output.side == SHARED:  # each block's part, in float64
+                outs.append(np.zeros((grid.blocks + segments, output.value.size)))
+                targets.append(ctypes.addressof(ctypes.c_char.from_buffer(outs[-1])))
+            else:
+                outs.append(empty(result_shape(output, sides), self.dtype))
+                targets.append(outs[-1].data_ptr())
         self._launch(kernel, grid, *walk, 0, prefetch_below, *words, *targets)
 
         if hubs is not None:
@@ -157,16 +176,14 @@ class _Launcher:
             grid = Grid(segments, segments, grid.work, first_block=grid.blocks)
             self._launch(kernel, grid, *walk, prefetch_below, *words, *targets)
             for place, part in parts.items():
-                outs[place][hubs.rows] = hubs.reduce(part, work.program.outputs[place].kind)
-        for place, partial in partials.items():
-            # NumPy adds the blocks in one order, whatever torch's thread count.
+                outs[place][hubs.rows] = hubs.reduce(part, self.outputs[place].kind)
+        if self.totals:
             with np.errstate(all="ignore"):
-                outs[place].numpy().reshape(-1)[:] = partial.sum(0)
-
-    def _kernel(self, layouts: tuple[Layout, ...]) -> int:
-        if layouts not in self.kernels:
-            self.kernels[layouts] = compiler.build_ir(generated, (self.work, self.dtype, layouts))
-        return self.kernels[layouts]
+                for place in self.totals:
+                    # NumPy adds the blocks in one order, whatever torch's thread count.
+                    total = np.add.reduce(outs[place], 0).astype(_NUMPY_TYPES[self.dtype])
+                    outs[place] = torch.from_numpy(total.reshape(self.outputs[place].value.shape))
+        return outs
 
     def _launch(self, kernel: int, grid: Grid, *words: float) -> None:
         frame = self.frame()
