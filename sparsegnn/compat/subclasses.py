@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
+from sparsegnn.compat.modes import autocast_dtype
+
 Subclass = TypeVar("Subclass", bound=Tensor)
+
+_LEAF_TYPES = (Tensor, int, float, str, type(None))
 
 ignoring_overrides: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
 ignoring_modes: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunction
@@ -57,9 +61,24 @@ def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def autograd_state(device: str) -> tuple[bool, bool, torch.dtype | None, Any]:
+    """Whether gradients are on, `in_function`, `autocast_dtype` and `saved_tensor_hooks`, in one call."""
+    return (
+        torch.is_grad_enabled(),
+        not torch._C._is_fwd_grad_enabled(),
+        autocast_dtype(device) if torch._C._is_any_autocast_enabled() else None,
+        torch._C._autograd._top_saved_tensors_default_hooks(True),
+    )
+
+
 def leaves(tree: Any) -> list[Any]:
     """All that is inside nested tuples, lists and dicts."""
-    return _pytree.tree_leaves(tree)
+    if type(tree) not in (tuple, list, dict):
+        return _pytree.tree_leaves(tree)
+    found: list[Any] = []
+    for item in tree.values() if type(tree) is dict else tree:  # pytree takes a microsecond for each
+        found += [item] if isinstance(item, _LEAF_TYPES) else leaves(item)
+    return found
 
 
 def map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:

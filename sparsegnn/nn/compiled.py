@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 import torch
 
 from sparsegnn.compat import inside_compiled_call
+from sparsegnn.compat.descendants import descendants
 from sparsegnn.nn import pyg
 from sparsegnn.nn.graphs import as_edge_index, edge_count, is_pyg_form
 from sparsegnn.nn.scope import in_scope, resume, suspend
@@ -97,16 +98,29 @@ def refuse_scripting(module: torch.nn.Module) -> NoReturn:
 
 def _repays_recording(layer: MessagePassing, edges: int, arguments: Iterable[Any]) -> bool:
     """A message is taken to be as wide as the widest argument, or as the result of the widest linear map."""
-    for argument in arguments:
-        for x in argument if type(argument) is tuple else (argument,):
-            if isinstance(x, torch.Tensor) and x.layout is torch.strided and x.dim() > 1 and x.numel():
-                rows = x.shape[layer.node_dim] if -x.dim() <= layer.node_dim < x.dim() else len(x)
-                if repays_fusing(edges, x.numel() // rows):
-                    return True
-    if not repays_fusing(edges, _WIDEST_MESSAGE):
-        return False
-    widths = (vars(module).get("out_features", 0) for module in layer.modules())
-    return repays_fusing(edges, max(width for width in widths if isinstance(width, int)))
+    if repays_fusing(edges, _widest_row(arguments, layer.node_dim)):
+        return True
+    return repays_fusing(edges, _WIDEST_MESSAGE) and repays_fusing(edges, _widest_map(layer))
+
+
+def _widest_row(arguments: Iterable[Any], node_dim: int) -> int:
+    widest = 0
+    for x in arguments:
+        if type(x) is tuple:
+            widest = max(widest, _widest_row(x, node_dim))
+        elif isinstance(x, torch.Tensor) and x.layout is torch.strided and x.dim() > 1 and x.numel():
+            rank = x.dim()
+            widest = max(widest, x.numel() // x.shape[node_dim if -rank <= node_dim < rank else 0])
+    return widest
+
+
+def _widest_map(layer: torch.nn.Module) -> int:
+    widest = 0
+    for module in descendants(layer):
+        width = module.__dict__.get("out_features")
+        if isinstance(width, int) and width > widest:
+            widest = width
+    return widest
 
 
 def _outliving(layer: torch.nn.Module) -> Iterable[object] | None:

@@ -44,9 +44,9 @@ def _step(*functions: Any) -> Callable[[Any], Any]:
         required = sum(parameter.default is parameter.empty for parameter in parameters)
 
         def step(scope: Caller, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-            rest = names[len(args) :]
-            fits = len(args) <= len(names) and all(name in rest for name in kwargs)
-            if not fits or not all(name in kwargs for name in names[len(args) : required]):
+            if not required <= len(args) + len(kwargs) <= len(names):
+                return None
+            if kwargs and not set(names[len(args) : required]) <= kwargs.keys() <= set(names[len(args) :]):
                 return None
             try:
                 return function(scope, *args, **kwargs)

@@ -29,14 +29,19 @@ class Sides:
         sides._structures[0, 1] = structure
         return sides
 
-    def number(self, index: Tensor, size: int) -> int:
-        """The side of `index`, which is new unless the same memory has indexed as many rows before."""
-        key = index.data_ptr(), index.stride(0), index.dtype, size
-        if key not in self._numbers:
-            self._numbers[key] = len(self.indices)
-            self.indices.append(index)
+    def number(self, index: Tensor, size: int, along: int = 0) -> int:
+        """The side of `index`, which is new unless the same memory has indexed as many rows before.
+
+        An `index` with more dimensions is the vector in dimension `along`, expanded.
+        """
+        stride = index.stride(along)
+        key = index.data_ptr(), stride, index.dtype, size
+        side = self._numbers.get(key)
+        if side is None:
+            side = self._numbers[key] = len(self.indices)
+            self.indices.append(index if index.dim() == 1 else index.as_strided((self.edges,), (stride,)))
             self.sizes.append(size)
-        return self._numbers[key]
+        return side
 
     def knows(self, index: Tensor) -> bool:
         """Whether `index` is a side already, of any size."""
@@ -48,17 +53,24 @@ class Sides:
 
     def structure(self, rows: int, cols: int | None = None) -> Structure:
         """The checked structure of two sides. Any columns will do if none are asked for."""
+        structures = self._structures
         if cols is None:
-            paired = (pair[pair[0] == rows] for pair in self._structures if rows in pair)
-            cols = next(paired, next((side for side in range(len(self.sizes)) if side != rows), rows))
-        if (cols, rows) in self._structures and (rows, cols) not in self._structures:
-            return self._structures[cols, rows].T
-        if (rows, cols) not in self._structures:
+            cols = self._partner(rows)
+        if (rows, cols) not in structures:
+            if (cols, rows) in structures:
+                return structures[cols, rows].T
             shape = self.sizes[rows], self.sizes[cols]
-            self._structures[rows, cols] = cached(
+            structures[rows, cols] = cached(
                 self.indices[rows], self.indices[cols], shape, self._owners.get(rows)
             )
-        return self._structures[rows, cols]
+        return structures[rows, cols]
+
+    def _partner(self, side: int) -> int:
+        """One with which `side` has a structure already, or else the first other side, or else itself."""
+        for rows, cols in self._structures:
+            if side in (rows, cols):
+                return cols if side == rows else rows
+        return int(side == 0 and len(self.sizes) > 1)
 
     def before_write(self, x: Tensor) -> None:
         """Copy the indices that share x's memory."""

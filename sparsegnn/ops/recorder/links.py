@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparsegnn.compat import without_autocast
 from sparsegnn.ops.generated import Run
-from sparsegnn.ops.recorder.operands import Operand
+from sparsegnn.ops.recorder.operands import Operands
 from sparsegnn.ops.recorder.stand_in import StandIn, Value
 from sparsegnn.ops.routing import differentiable
 from sparsegnn.ops.sides import Sides
@@ -21,16 +21,14 @@ from sparsegnn.ops.sides import Sides
 class Link:
     """From a stand-in's gradient to those of the `learning` slots. It holds no tape, which may come to hold it."""
 
-    def __init__(
-        self, sides: Sides, slots: list[Operand], scalars: list[float], value: Value, learning: list[int]
-    ) -> None:
-        self.sides, self.slots, self.scalars, self.value, self.learning = (
-            sides,
-            slots,
-            scalars,
-            value,
-            learning,
-        )
+    __slots__ = ("__weakref__", "learning", "scalars", "sides", "slots", "value")
+
+    def __init__(self, sides: Sides, operands: Operands, value: Value, learning: tuple[int, ...]) -> None:
+        self.sides = sides
+        self.slots = operands.slots.copy()
+        self.scalars = operands.scalars
+        self.value = value
+        self.learning = learning
 
     def protect(self) -> None:
         """Keep the operands' present numbers, since nothing sees later writes to them."""
@@ -50,17 +48,18 @@ class Link:
         return torch.autograd.grad(out, wanted, grad, create_graph=create_graph, allow_unused=True)
 
 
-def linked(stand_in: StandIn, link: Link) -> StandIn:
-    """`stand_in`, as the result of a node whose backward is `link`."""
-    return _link([stand_in], link, *[link.slots[slot].tensor for slot in link.learning])
+def attach(stand_in: StandIn, link: Link) -> None:
+    """Make `stand_in`, which has no history, the result of a node whose backward is `link`."""
+    slots = link.slots
+    _link([stand_in, link], *[slots[slot].tensor for slot in link.learning])
 
 
-def _link_forward(ctx: Any, box: list[StandIn], link: Link, *_: Tensor) -> StandIn:
-    ctx.link = link
-    return box.pop()
+def _link_forward(ctx: Any, box: list[Any], *_: Tensor) -> StandIn:
+    stand_in, ctx.link = box  # autograd would return a view of a stand-in that it saw as an argument
+    return stand_in
 
 
-_link = differentiable("stand_in", _link_forward, lambda ctx, grad: (None, None, *ctx.link.gradients(grad)))
+_link = differentiable("stand_in", _link_forward, lambda ctx, grad: (None, *ctx.link.gradients(grad)))
 
 # From a stand-in that has been given memory to a plain tensor on that memory, with the same history.
 unwrapped = differentiable("unwrapped", lambda ctx, x: x.memory.detach(), lambda ctx, grad: grad)

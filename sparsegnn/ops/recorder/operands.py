@@ -12,13 +12,12 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 class Operand:
     """A tensor with its rows first. It is replaced by a copy if the original is about to be written to."""
 
-    __slots__ = ("input", "learns", "original", "tensor")
+    __slots__ = ("input", "original", "tensor")
 
     def __init__(self, original: Tensor, tensor: Tensor, input: Expr | None) -> None:
         self.original = original  # kept alive, since it is found by its id
         self.tensor = tensor
         self.input = input
-        self.learns = tensor.requires_grad
 
     def protect(self) -> None:
         """Keep the present numbers."""
@@ -31,25 +30,29 @@ class Operands:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.slots: list[Operand] = []
+        self.learning = 0  # a bit for each slot that needs a gradient
         self.scalars: list[float] = []
         self._known: dict[tuple[int, int, int], Operand] = {}
 
     def read(self, x: Tensor, side: int, axis: int = 0) -> Expr:
         """The input whose rows on `side` are x's dimension `axis`, where it has size 1."""
-        known = self._known.get((id(x), side, axis))
+        key = id(x), side, axis
+        known = self._known.get(key)
         if known is None:
-            with torch.enable_grad():  # a later use may need the gradient that this one does not
-                tensor = x.movedim(axis, 0) if axis else x
+            tensor, shape, slot = x, tuple(x.shape), len(self.slots)
+            if axis:
+                with torch.enable_grad():  # a later use may need the gradient that this one does not
+                    tensor = x.movedim(axis, 0)
             if not x.is_floating_point():
                 tensor = tensor.to(
                     torch.float64 if torch.get_default_dtype() is torch.float64 else torch.float32
                 )
-            shape = tuple(x.shape) if side == SHARED else e.resized(tuple(x.shape), axis, 1)
-            tensor = tensor if tensor.dim() else tensor.to(self.device)
-            known = self._known[id(x), side, axis] = Operand(
-                x, tensor, e.operand(len(self.slots), side, shape)
-            )
+            if not shape:
+                tensor = tensor.to(self.device)
+            row_shape = shape if side == SHARED else e.resized(shape, axis, 1)
+            known = self._known[key] = Operand(x, tensor, e.operand(slot, side, row_shape))
             self.slots.append(known)
+            self.learning |= tensor.requires_grad << slot
         assert known.input is not None
         return known.input
 

@@ -1,7 +1,7 @@
 """The mode that sees every torch call, and applies its rule or else makes its stand-ins real."""
 
 import threading
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from sparsegnn.formula import expression as e
 from sparsegnn.ops.nonzeros import Unwritten, make_dense
 from sparsegnn.ops.recorder.rules import RULES, Rule, Unknown, hollow, require
 from sparsegnn.ops.recorder.stand_in import StandIn, Value, make_real, stand_ins_among
-from sparsegnn.ops.recorder.tape import Context, Tape
+from sparsegnn.ops.recorder.tape import Tape
 
 _OPERATORS = (
     "add",
@@ -32,6 +32,7 @@ _OPERATORS = (
     "rshift",
 )
 _WRITING_OPERATORS = frozenset(["__setitem__", "__set__", *(f"__i{name}__" for name in _OPERATORS)])
+_NORMS = ("batch_norm", "instance_norm")
 
 
 class _Active(threading.local):
@@ -65,15 +66,15 @@ class Recording(TorchFunctionMode):
             self.tape.finish()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         if inside_compiled_call():  # of a module that the recorded code calls
-            return func(*args, **kwargs)
+            return func(*args, **(kwargs or {}))
         has_stand_ins = StandIn in types
-        if func in subclasses.METADATA:
+        if func in subclasses.METADATA:  # most calls
             if not has_stand_ins:
-                return func(*args, **kwargs)
+                return func(*args, **kwargs) if kwargs else func(*args)
             with subclasses.ignoring_overrides():
-                return func(*args, **kwargs)
+                return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs = kwargs or {}
         if Unwritten in types:
             make_dense(args, kwargs)
         rule = RULES.get(func)
@@ -90,40 +91,46 @@ class Recording(TorchFunctionMode):
 
     def before_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Keep what formulas read of the real tensors that this call writes to."""
-        for written in _written(getattr(func, "__name__", ""), args, kwargs):
-            self.tape.before_write(written)
+        name = getattr(func, "__name__", "")
+        if kwargs or name in _NORMS or _writes_first_argument(name):
+            for written in _written(name, args, kwargs):
+                self.tape.before_write(written)
 
     def _follow(self, rule: Rule, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tape, target = self.tape, args[0]
-        now, then = Context.now(tape.device_type), tape.context
-        require(now == then or (not now.grad and now[1:] == then[1:]))
-        in_place = rule.in_place or kwargs.get("inplace", False)
+        record, in_place, is_view, on_nodes, _, autocasts = rule
+        now, then = subclasses.autograd_state(tape.device_type), tape.context
+        if now != then:  # which only a `no_grad` may bring about
+            require(now == (False, *then[1:]))
+        in_place = in_place or kwargs.get("inplace", False)
         with subclasses.ignoring_overrides():
             if type(target) is StandIn:
-                require(rule.on_nodes or (target.value is not None and target.value.side == EDGE))
+                if not on_nodes:
+                    require(target.value is not None and target.value.side == EDGE)
                 if in_place:  # it must share its memory with nothing, and must not keep an older history
-                    require(target.base is None and not target.live_views())
-                    require(now.grad or not target.requires_grad)
-            result = rule.record(tape, *args, **kwargs)
-            if isinstance(result, Tensor):
-                return result
-            if isinstance(result, list):
+                    require(target.base is None and not (target.views and target.live_views()))
+                    require(torch.is_grad_enabled() or not target.requires_grad)
+            result = record(tape, *args, **kwargs)
+            if type(result) is list:
                 pick = partial(_pick_view, func, args[1:], kwargs)
                 return tuple(tape.view_of(target, value, partial(pick, k)) for k, value in enumerate(result))
-            if rule.is_view:
+            if type(result) is not Value:
+                return result
+            if is_view:
                 others = [hollow(arg) for arg in args[1:]]  # those of `view_as` must not be kept alive
                 return tape.view_of(target, result, lambda real: func(real, *others, **kwargs))
             if in_place:
                 return self._assign(target, result)
-            if rule.autocasts and then.autocast is not None:
+            if autocasts and then.autocast is not None:
                 result = result._replace(dtype=self._dtype_under_autocast(func, args, kwargs, result))
             return tape.stand_in(result)
 
     def _assign(self, target: Tensor, value: Value) -> Tensor:
         tape = self.tape
-        require(tape.shape_of(value) == target.shape and target.dtype.is_floating_point)
+        dtype = target.dtype
+        require(tape.shape_of(value) == target.shape and dtype.is_floating_point)
         if type(target) is StandIn:
-            require(tape.assign(target, value._replace(dtype=target.dtype)))
+            require(tape.assign(target, value if value.dtype is dtype else value._replace(dtype=dtype)))
             return target
         require(value.side != EDGE)  # so this is a scatter into the caller's tensor
         new = tape.stand_in(value)
@@ -154,13 +161,17 @@ def _label(func: Any) -> str:
     return getattr(func.__self__, "__name__", name) if name == "__get__" else name
 
 
+@lru_cache(maxsize=1024)
+def _writes_first_argument(name: str) -> bool:
+    return (name.endswith("_") and not name.endswith("__")) or name in _WRITING_OPERATORS
+
+
 def _written(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that a call changes."""
     if kwargs.get("out") is not None:
         return subclasses.leaves(kwargs["out"])
-    is_method = name.endswith("_") and not name.endswith("__")
-    if is_method or name in _WRITING_OPERATORS or kwargs.get("inplace"):
+    if _writes_first_argument(name) or kwargs.get("inplace"):
         return subclasses.leaves(args[:1] or list(kwargs.values())[:1])
-    if name in ("batch_norm", "instance_norm"):  # their running statistics
+    if name in _NORMS:  # their running statistics
         return [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]
     return list(args[:2]) if kwargs.get("max_norm") is not None else []  # an embedding's table

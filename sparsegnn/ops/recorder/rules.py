@@ -78,20 +78,25 @@ def as_edges(tape: Tape, x: Any) -> Value:
 
 def first_value(tape: Tape, operands: Sequence[Any]) -> Value:
     """The value of the first stand-in, with which the other operands have to line up."""
-    return value_of(tape, next((x for x in operands if type(x) is StandIn), None))
+    for x in operands:
+        if type(x) is StandIn:
+            return value_of(tape, x)
+    raise Unknown
 
 
 def expr_of(tape: Tape, x: Any, side: int, behind: int) -> Expr:
     """A stand-in, a tensor or a number, as it broadcasts against a value whose rows are `side` and `behind`."""
     if type(x) is StandIn:
         value = value_of(tape, x)
-        require(value.side == side and value.behind == behind)
+        if value.side != side or value.behind != behind:
+            raise Unknown
         return value.expr
     if isinstance(x, (int, float)):
         return e.constant(x) if x in _CONSTANTS else tape.operands.scalar(x)
     require(type(x) in PLAIN_TYPES and x.layout is torch.strided and x.numel() and not x.is_complex())
-    require(x.device == tape.device or x.dim() == 0)
-    axis, shape = x.dim() - 1 - behind, tuple(x.shape)
+    shape = tuple(x.shape)
+    require(not shape or x.device == tape.device)
+    axis = len(shape) - 1 - behind
     if axis >= 0 and shape[axis] != 1:
         require(shape[axis] == tape.sides.size(side))
         shape = e.resized(shape, axis, 1)
@@ -120,15 +125,18 @@ def dtype_of(x: Tensor) -> torch.dtype:
 
 def promoted(operands: Sequence[Any]) -> torch.dtype:
     """The dtype of torch's arithmetic on `operands`, which must be a floating one."""
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    dtypes = [dtype_of(x) for x in tensors if type(x) is StandIn or x.dim()]
-    dtype = reduce(torch.promote_types, dtypes) if len(set(dtypes)) > 1 else dtypes[0]
-    if not dtype.is_floating_point:  # then tensors without dimensions count, and after them Python's floats
-        floating = [x.dtype for x in tensors if dtype_of(x).is_floating_point]
-        require(floating or any(isinstance(x, float) for x in operands))
-        return reduce(torch.promote_types, floating) if floating else torch.get_default_dtype()
-    require(dtype in FLOATS)
-    return dtype
+    dtype: Any = None
+    for x in operands:
+        if type(x) is StandIn or (isinstance(x, Tensor) and x.dim()):
+            its = dtype_of(x)
+            dtype = its if dtype is None or dtype is its else torch.promote_types(dtype, its)
+    if dtype in FLOATS:
+        return dtype
+    require(dtype is not None and not dtype.is_floating_point)
+    # Then tensors without dimensions count, and after them Python's floats.
+    floating = [x.dtype for x in operands if isinstance(x, Tensor) and dtype_of(x).is_floating_point]
+    require(floating or any(isinstance(x, float) for x in operands))
+    return reduce(torch.promote_types, floating) if floating else torch.get_default_dtype()
 
 
 def pointwise(

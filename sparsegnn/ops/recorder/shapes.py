@@ -30,8 +30,9 @@ from sparsegnn.ops.recorder.tape import Tape
 
 def _sizes(given: Sequence[Any]) -> list[int]:
     """Sizes that were passed one by one, or as one sequence."""
-    sizes = list(given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given)
-    require(all(type(size) is int for size in sizes))
+    is_nested = len(given) == 1 and type(given[0]) is not int and isinstance(given[0], Sequence)
+    sizes = list(given[0] if is_nested else given)
+    require(set(map(type, sizes)) <= {int})
     return sizes
 
 
@@ -267,11 +268,16 @@ def _new_zeros(tape: Tape, input: Any, *size: Any, **options: Any) -> Tensor:
     return tape.zeros(tuple(sizes), input.dtype)
 
 
-def _reads_shape_only(func: Callable[..., Tensor]) -> None:
-    RULES[func] = Rule(lambda tape, input, *args, **kwargs: func(hollow(input), *args, **kwargs))
+def _ignores_numbers(func: Callable[..., Tensor], substitute: Callable[[Any], Any]) -> None:
+    RULES[func] = Rule(lambda tape, input, *args, **kwargs: func(substitute(input), *args, **kwargs))
+
+
+def _of_same_kind(x: Any) -> Any:
+    """For a call that reads only the dtype and the device."""
+    return torch.empty((), dtype=x.dtype, device=x.device) if type(x) is StandIn else x
 
 
 for _name in "new_ones", "new_full", "new_empty", "new_tensor":
-    _reads_shape_only(getattr(Tensor, _name))
+    _ignores_numbers(getattr(Tensor, _name), _of_same_kind)
 for _name in "zeros", "ones", "full", "empty", "rand", "randn":
-    _reads_shape_only(getattr(torch, f"{_name}_like"))
+    _ignores_numbers(getattr(torch, f"{_name}_like"), hollow)

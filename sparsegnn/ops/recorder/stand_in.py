@@ -51,17 +51,17 @@ class StandIn(Tensor):
     """It has a shape, a dtype and a place in the autograd graph, but no memory."""
 
     tape: Owner
-    value: Value | None  # None for zeros that wait for a scatter
+    value: Value | None = None  # None for zeros that wait for a scatter
     base: "StandIn | None" = None  # of which it is a view
     replay: Callable[[Tensor], Tensor]  # from the real base to the real view
     views: "tuple[ref[StandIn], ...]" = ()
     memory: Tensor | None = None  # its numbers, once code that cannot be recorded has read them
 
     @staticmethod
-    def make(tape: Owner, value: Value | None, shape: tuple[int, ...], dtype: torch.dtype) -> "StandIn":
-        """One that autograd does not know yet."""
+    def make(tape: Owner, shape: tuple[int, ...], dtype: torch.dtype) -> "StandIn":
+        """One without a value, which autograd does not know yet."""
         new = subclasses.without_memory(StandIn, shape, dtype, tape.device)
-        new.tape, new.value = tape, value
+        new.tape = tape
         return new
 
     def live_views(self) -> list["StandIn"]:

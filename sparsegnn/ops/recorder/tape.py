@@ -1,7 +1,7 @@
 """The stand-ins of one recording: making them, and turning them into real tensors."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import ref
@@ -9,12 +9,12 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from sparsegnn.compat import autocast_dtype, subclasses, under_functorch, without_autocast
+from sparsegnn.compat import subclasses, under_functorch, without_autocast
 from sparsegnn.formula import EDGE, Expr
 from sparsegnn.formula import expression as e
 from sparsegnn.ops.checks import FLOATS
 from sparsegnn.ops.generated import Run
-from sparsegnn.ops.recorder.links import Link, linked, unwrapped
+from sparsegnn.ops.recorder.links import Link, attach, unwrapped
 from sparsegnn.ops.recorder.operands import PLAIN_TYPES, Operands
 from sparsegnn.ops.recorder.stand_in import StandIn, Value
 from sparsegnn.ops.sides import Sides
@@ -27,16 +27,6 @@ class Context(NamedTuple):
     in_function: bool  # inside the forward of an autograd function, or in inference mode
     autocast: torch.dtype | None
     saved_tensor_hooks: Any
-
-    @staticmethod
-    def now(device: str) -> "Context":
-        """This thread's."""
-        return Context(
-            torch.is_grad_enabled(),
-            subclasses.in_function(),
-            autocast_dtype(device),
-            subclasses.saved_tensor_hooks(),
-        )
 
 
 class Tape:
@@ -60,7 +50,7 @@ class Tape:
         self.torch_masks = torch_masks
         self.sides, self.device, self.operands = sides, sides.device, Operands(sides.device)
         self.device_type = sides.device.type
-        self.context = Context.now(self.device_type)
+        self.context = Context(*subclasses.autograd_state(self.device_type))
         self.causes: list[tuple[str, e.Shape]] = []  # for each real row per edge: what needed it, its shape
         self.methods: list[str] = []  # how the formulas ran
         self._copies, self._escaped = copies, escaped
@@ -83,28 +73,35 @@ class Tape:
 
     def shape_of(self, value: Value) -> tuple[int, ...]:
         """The shape of the tensor that `value` stands for."""
-        return e.resized(value.expr.shape, value.axis, self.sides.size(value.side))
+        shape = list(value.expr.shape)
+        shape[-1 - value.behind] = self.sides.size(value.side)
+        return tuple(shape)
 
     # Making stand-ins
 
     def stand_in(self, value: Value) -> StandIn:
         """A new stand-in. Autograd can reach the operands through it, for code that cannot be recorded."""
-        learning, slots = [], self.operands.slots
-        if not torch.is_grad_enabled():
-            value = value._replace(expr=e.apply("detach", value.expr)) if self.context.grad else value
-        elif value.dtype is not torch.bool:
-            learning = [slot for slot in _differentiated_slots(value.expr) if slots[slot].learns]
-        new = StandIn.make(self, value, self.shape_of(value), value.dtype)
-        if learning:
-            link = Link(self.sides, slots.copy(), self.operands.scalars, value, learning)
-            self._links.append(ref(link))
-            new = linked(new, link)
+        new = StandIn.make(self, self.shape_of(value), value.dtype)
+        self._define(new, value)
         self._stand_ins.append(ref(new))
         return new
 
+    def _define(self, stand_in: StandIn, value: Value) -> None:
+        """Give a stand-in without a history its formula, and its node if it needs one."""
+        if not torch.is_grad_enabled():
+            stand_in.value = (
+                value._replace(expr=e.apply("detach", value.expr)) if self.context.grad else value
+            )
+            return
+        stand_in.value = value
+        if value.dtype is not torch.bool and (slots := _learning_slots(value.expr, self.operands.learning)):
+            link = Link(self.sides, self.operands, value, slots)
+            self._links.append(ref(link))
+            attach(stand_in, link)
+
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> StandIn:
         """Zeros that take no memory until something other than a scatter needs them."""
-        new = StandIn.make(self, None, shape, dtype)
+        new = StandIn.make(self, shape, dtype)
         self._stand_ins.append(ref(new))
         return new
 
@@ -117,9 +114,14 @@ class Tape:
 
     def assign(self, target: StandIn, value: Value) -> bool:
         """Let `target`, which shares its memory with nothing, stand for `value` from now on, if it can."""
-        if not subclasses.swap(target, self.stand_in(value)):
+        if target.value is None and target.tape is self:  # zeros, which have no history to part from
+            self._define(target, value)
+        elif subclasses.swap(target, self.stand_in(value)):
+            self._stand_ins.pop()
+        else:
             return False
-        self._stand_ins = [weak for weak in self._stand_ins[:-1] if weak() is not target] + [ref(target)]
+        others = [weak for weak in self._stand_ins if (x := weak()) is not None and x is not target]
+        self._stand_ins = [*others, ref(target)]
         return True
 
     def before_write(self, x: Any) -> None:
@@ -135,16 +137,18 @@ class Tape:
     def realize(self, stand_in: StandIn, cause: str) -> None:
         """Turn `stand_in`, and all that shares its memory, into real tensors. `cause` is what needs it."""
         with self._in_own_context():
-            escaped = self._escaped()
-            known = None if escaped is None else {id(x) for x in escaped}
-            for x, value in self._live():
-                if x.requires_grad and (value.side == EDGE if known is None else id(x) in known):
-                    self._realize(x, "")
+            if stand_in.value is not None:  # zeros are on no gradient's path
+                escaped = self._escaped()
+                known = None if escaped is None else set(map(id, escaped))
+                for x, value in self._live():
+                    if x.requires_grad and (value.side == EDGE if known is None else id(x) in known):
+                        self._realize(x, "")
             self._realize(stand_in, cause)
 
     def finish(self) -> None:
         """Turn every stand-in that is still alive into a real tensor, in the order of their making."""
         with self._in_own_context():
+            self._stand_ins = [weak for weak in self._stand_ins if type(weak()) is StandIn]
             for weak in self._stand_ins:
                 self._realize(weak(), "")
             for weak_link in self._links:
@@ -186,9 +190,9 @@ class Tape:
         others = [
             value.expr for x, value in self._live() if value.side != EDGE and _root_of(x) is not stand_in
         ]
-        return _reductions(tuple(others))
+        return _reductions(*others)
 
-    def _compute(self, stand_in: StandIn, cause: str, waiting: Sequence[Expr]) -> Tensor:
+    def _compute(self, stand_in: StandIn, cause: str, waiting: tuple[Expr, ...]) -> Tensor:
         value = stand_in.value
         if value is None:
             return torch.zeros(stand_in.shape, dtype=stand_in.dtype, device=self.device)
@@ -202,12 +206,15 @@ class Tape:
         )
         rows, *reduced = run.results(((value.expr, value.side), *[(node, node.data[1]) for node in waiting]))
         self.methods += run.methods
-        inputs = {
-            node: e.reshape(self.operands.read(x, node.data[1]), node.shape)
-            for node, x in zip(waiting, reduced, strict=True)
-        }
-        for other, its in self._live() if waiting else ():
-            other.value = its._replace(expr=e.substitute([its.expr], inputs)[0])
+        if waiting:
+            inputs = tuple(
+                [
+                    e.reshape(self.operands.read(x, node.data[1]), node.shape)
+                    for node, x in zip(waiting, reduced, strict=True)
+                ]
+            )
+            for other, its in self._live():
+                other.value = its._replace(expr=_substituted(its.expr, waiting, inputs))
         return value.laid_out(rows, self.shape_of(value), copy=bool(waiting) or run.is_shared(rows))
 
     def _read_from_now_on(self, value: Value, real: Tensor) -> None:
@@ -221,16 +228,23 @@ class Tape:
             misfits = value.side == EDGE and its.side != EDGE and value.expr in _outside_reductions(its.expr)
             if value.expr in _nodes(its.expr) and not misfits:
                 read = self.operands.read(real, value.side, value.axis)
-                other.value = its._replace(expr=e.substitute([its.expr], {value.expr: read})[0])
+                other.value = its._replace(expr=_substituted(its.expr, (value.expr,), (read,)))
 
     def _live(self) -> list[tuple[StandIn, Value]]:
         return [
             (x, x.value) for weak in self._stand_ins if type(x := weak()) is StandIn and x.value is not None
         ]
 
+    def _in_own_context(self) -> AbstractContextManager[None]:
+        """A block outside all function modes and autocast, with autograd as it was when the tape began."""
+        then, now = self.context, subclasses.autograd_state(self.device_type)
+        if now == then and then.autocast is None and not (then.grad and then.in_function):
+            return subclasses.ignoring_modes()
+        return self._switched_from(Context(*now))
+
     @contextmanager
-    def _in_own_context(self) -> Iterator[None]:
-        then, now = self.context, Context.now(self.device_type)
+    def _switched_from(self, now: Context) -> Iterator[None]:
+        then = self.context
         with subclasses.ignoring_modes(), ExitStack() as stack:
             if then.grad and torch.is_inference_mode_enabled():
                 stack.enter_context(torch.inference_mode(False))
@@ -260,11 +274,18 @@ def _outside_reductions(*exprs: Expr) -> tuple[Expr, ...]:
     return tuple(e.nodes(exprs, stop=lambda node: node.op == "reduce"))
 
 
-def _reductions(exprs: tuple[Expr, ...]) -> tuple[Expr, ...]:
+@lru_cache(maxsize=4096)
+def _reductions(*exprs: Expr) -> tuple[Expr, ...]:
     return tuple(node for node in _outside_reductions(*exprs) if node.op == "reduce")
 
 
 @lru_cache(maxsize=4096)
-def _differentiated_slots(expr: Expr) -> tuple[int, ...]:
+def _substituted(expr: Expr, old: tuple[Expr, ...], new: tuple[Expr, ...]) -> Expr:
+    return e.substitute([expr], dict(zip(old, new, strict=True)))[0]
+
+
+@lru_cache(maxsize=4096)
+def _learning_slots(expr: Expr, learning: int) -> tuple[int, ...]:
+    """Those that the gradient of `expr` reaches, of the slots whose bit is set in `learning`."""
     reached = e.nodes([expr], stop=lambda node: node.op in ("detach", "largest", "lt", "le", "eq", "ne"))
-    return tuple(node.data[0] for node in reached if node.op == "input")
+    return tuple(node.data[0] for node in reached if node.op == "input" and learning >> node.data[0] & 1)
