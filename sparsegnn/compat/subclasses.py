@@ -41,6 +41,11 @@ def swap(a: Tensor, b: Tensor) -> bool:
     return True
 
 
+def without_functorch_support(apply: Any) -> Callable[..., Any]:
+    """An autograd function's `apply` without the Python that prepares its arguments for `torch.func`."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, apply.__self__)
+
+
 def innermost_mode() -> Any:
     """The function mode that sees calls first, or None."""
     depth = torch._C._len_torch_function_stack()

@@ -32,6 +32,7 @@ class Run:
         self.sides, self.operands, self.scalars = sides, operands, tuple(scalars)
         self.given, self.copies = len(operands), copies
         self.methods: list[str] = []  # how each pass over the edges ran
+        self._copied: dict[Tensor, Tensor] = {}
 
     def results(self, roots: tuple[tuple[Expr, int], ...]) -> list[Tensor]:
         """For each (value, side), a tensor with that side's rows first."""
@@ -64,11 +65,13 @@ class Run:
         for slot in self._unprotected.intersection(slots):
             self._unprotected.remove(slot)
             x = self.operands[slot]
-            if isinstance(x, torch.nn.Parameter):
+            if type(x) is torch.nn.Parameter:
                 continue
             is_per_edge = x.dim() > 1 and x.shape[0] == edges > max(self.sides.sizes, default=0)
             if not (is_per_edge and x.numel() > 4 * edges):
-                self.operands[slot] = x.clone()
+                if x not in self._copied:  # both ends of the edges often read one tensor
+                    self._copied[x] = x.clone()
+                self.operands[slot] = self._copied[x]
 
     def _dense(self, step: "_DenseCalls") -> list[Tensor]:
         sides = self.sides

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.nn import BatchNorm1d, Linear, ModuleList, functional
 from torch.utils.checkpoint import checkpoint
 from torch_geometric.utils import scatter, softmax
 
-from sparsegnn import accelerate, report
+from sparsegnn import accelerate, report, use_backend
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -369,6 +370,44 @@ def test_a_number_that_changes_needs_no_new_kernel():
         torch.testing.assert_close(layer(x, inputs.graph), expected)
         misses.append(_prepared.cache_info().misses)
     assert len(set(misses)) == 1
+
+
+def test_nothing_decided_for_one_call_is_stale_in_the_next():
+    def formula(self, x_i, x_j, e, _):
+        mapped = self.parts[0](torch.cat([x_i, x_j], -1))
+        return (mapped * self.scale if self.training else mapped - self.scale) * e
+
+    stock = Layer(formula, Linear(2 * WIDTH, 3), aggr="mean")
+    ours = accelerate(copy.deepcopy(stock))
+    usual = {"nodes": NODES, "edges": 60, "e_width": 3, "dtype": torch.float64, "scale": 0.3}
+    usual |= {"x_learns": True, "weight_learns": True, "training": True}
+    changes = [
+        {"nodes": 7, "edges": 30},
+        {"nodes": 40, "edges": 30},
+        {"e_width": 1},
+        {"dtype": torch.float32},
+    ]
+    changes += [
+        {"scale": 0.7},
+        {"scale": 1},
+        {"x_learns": False},
+        {"weight_learns": False},
+        {"training": False},
+    ]
+    for change in [{}, *changes, {}]:
+        call = SimpleNamespace(**usual | change)
+        graph = torch.randint(call.nodes, (2, call.edges))
+        x = torch.randn(call.nodes, WIDTH, dtype=call.dtype, requires_grad=call.x_learns)
+        e = torch.randn(call.edges, call.e_width, dtype=call.dtype)
+        found = []
+        for layer in ours, stock:
+            layer.to(call.dtype).train(call.training).requires_grad_(call.weight_learns).scale = call.scale
+            with use_backend("reference"):  # which compiles nothing
+                out = layer(x, graph, e)
+            learning = [leaf for leaf in (x, *layer.parameters()) if leaf.requires_grad]
+            found.append((out, *torch.autograd.grad(out.square().sum(), learning)))
+        torch.testing.assert_close(*found)
+        assert report(ours)[0].per_edge == ""
 
 
 def test_an_error_in_the_message_is_torch_s_and_leaves_no_trace():

@@ -61,7 +61,7 @@ def _index_select(tape: Tape, input: Any, dim: int, index: Any) -> Value:
 
 
 def _getitem(tape: Tape, input: Any, key: Any) -> Any:
-    if type(key) is int and type(input) is not StandIn:  # as PyG takes each end from `edge_index`
+    if type(key) is int and type(input) in PLAIN_TYPES:  # as PyG takes each end from `edge_index`
         return input[key]
     key = key if type(key) is tuple else (key,)
     places = [place for place, item in enumerate(key) if isinstance(item, Tensor)]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegnn.compat import without_autocast
+from sparsegnn.compat import subclasses, without_autocast
 from sparsegnn.ops.generated import Run
 from sparsegnn.ops.recorder.operands import Operands
 from sparsegnn.ops.recorder.stand_in import StandIn, Value
@@ -59,7 +59,9 @@ def _link_forward(ctx: Any, box: list[Any], *_: Tensor) -> StandIn:
     return stand_in
 
 
-_link = differentiable("stand_in", _link_forward, lambda ctx, grad: (None, *ctx.link.gradients(grad)))
+_link = subclasses.without_functorch_support(
+    differentiable("stand_in", _link_forward, lambda ctx, grad: (None, *ctx.link.gradients(grad)))
+)
 
 # From a stand-in that has been given memory to a plain tensor on that memory, with the same history.
 unwrapped = differentiable("unwrapped", lambda ctx, x: x.memory.detach(), lambda ctx, grad: grad)

@@ -1,6 +1,7 @@
 """Rules for views, `cat` and new tensors. Each applies only if it leaves the rows' dimension whole."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -200,6 +201,7 @@ def _split(tape: Tape, input: Any, sizes: int | Sequence[int], dim: int = 0) -> 
     total = value.expr.shape[dim]
     if isinstance(sizes, int):
         sizes = [min(sizes, total - start) for start in range(0, total, sizes)]
+    sizes = list(map(operator.index, sizes))
     require(sum(sizes) == total)
     return [_narrow(value, dim, sum(sizes[:number]), size) for number, size in enumerate(sizes)]
 
