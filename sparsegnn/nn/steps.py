@@ -157,9 +157,8 @@ def as_gather(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Ten
             return None
     else:
         return None
-    return (
-        (x, index) if _is_index(index) and index.dim() == 1 and _is_plain(x) and x.dim() and len(x) else None
-    )
+    fits = _is_index(index) and index.dim() == 1 and _is_plain(x) and x.dim() and x.shape[0]
+    return (x, index) if fits else None
 
 
 def _gather(func: Any, scope: Caller, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -168,7 +167,7 @@ def _gather(func: Any, scope: Caller, args: Any, kwargs: dict[str, Any]) -> Tens
     if gather is None:
         return None
     x, index = gather
-    numbers = len(index) * (x.numel() // len(x))
+    numbers = index.numel() * (x.numel() // x.shape[0])
     if numbers < _LEAST_SELECTED or (x.dim() > 1 and not x.is_contiguous()):
         return None
     is_ours = numbers >= _LEAST_MOVED and x.dim() == 2 and x.dtype in WIDE_FLOATS
