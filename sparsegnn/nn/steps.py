@@ -44,9 +44,9 @@ def _step(*functions: Any) -> Callable[[Any], Any]:
         required = sum(parameter.default is parameter.empty for parameter in parameters)
 
         def step(scope: Caller, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-            rest = names[len(args) :]
-            fits = len(args) <= len(names) and all(name in rest for name in kwargs)
-            if not fits or not all(name in kwargs for name in names[len(args) : required]):
+            if not required <= len(args) + len(kwargs) <= len(names):
+                return None
+            if kwargs and not set(names[len(args) : required]) <= kwargs.keys() <= set(names[len(args) :]):
                 return None
             try:
                 return function(scope, *args, **kwargs)
@@ -157,9 +157,8 @@ def as_gather(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Ten
             return None
     else:
         return None
-    return (
-        (x, index) if _is_index(index) and index.dim() == 1 and _is_plain(x) and x.dim() and len(x) else None
-    )
+    fits = _is_index(index) and index.dim() == 1 and _is_plain(x) and x.dim() and x.shape[0]
+    return (x, index) if fits else None
 
 
 def _gather(func: Any, scope: Caller, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -168,7 +167,7 @@ def _gather(func: Any, scope: Caller, args: Any, kwargs: dict[str, Any]) -> Tens
     if gather is None:
         return None
     x, index = gather
-    numbers = len(index) * (x.numel() // len(x))
+    numbers = index.numel() * (x.numel() // x.shape[0])
     if numbers < _LEAST_SELECTED or (x.dim() > 1 and not x.is_contiguous()):
         return None
     is_ours = numbers >= _LEAST_MOVED and x.dim() == 2 and x.dtype in WIDE_FLOATS
