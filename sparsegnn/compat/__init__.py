@@ -17,7 +17,14 @@ from sparsegnn.compat.modes import (
     without_autocast,
     without_functorch,
 )
-from sparsegnn.compat.modules import ObservingModule, has_global_hooks, has_own_hooks, parameter, submodule
+from sparsegnn.compat.modules import (
+    ObservingModule,
+    descendants,
+    has_global_hooks,
+    has_own_hooks,
+    parameter,
+    submodule,
+)
 from sparsegnn.compat.profiling import memory_changes
 from sparsegnn.compat.tensors import (
     is_batched,
@@ -39,6 +46,7 @@ __all__ = [
     "autocast_dtype",
     "capturing",
     "current_backward_pass",
+    "descendants",
     "has_global_hooks",
     "has_own_hooks",
     "inside_compiled_call",

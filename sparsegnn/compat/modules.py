@@ -19,6 +19,17 @@ def parameter(module: torch.nn.Module, name: str) -> Any:
     return own[name] if name in own and name not in module.__dict__ else getattr(module, name)
 
 
+def descendants(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """`module` and all modules inside it, each once. `Module.modules` also builds each name."""
+    found, seen = [module], {id(module)}
+    for parent in found:
+        for child in parent._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
 def has_own_hooks(module: torch.nn.Module) -> bool:
     """Whether `module` has forward or backward hooks."""
     return bool(

@@ -25,7 +25,10 @@ def has_memory(x: Tensor) -> bool:
 
 def in_memory(x: Tensor) -> Tensor:
     """x, with the zeros and the negations that autograd only marks written out."""
-    x = torch.zeros(x.shape, dtype=x.dtype, device=x.device) if is_zero_tensor(x) else x.resolve_neg()
+    if is_zero_tensor(x):
+        x = torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+    elif x.is_neg():
+        x = x.resolve_neg()
     return x if has_memory(x) else _refuse(x)
 
 

@@ -6,8 +6,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 
-from sparsegnn.compat import inside_compiled_call
-from sparsegnn.compat.descendants import descendants
+from sparsegnn.compat import descendants, inside_compiled_call
 from sparsegnn.nn import pyg
 from sparsegnn.nn.graphs import as_edge_index, edge_count, is_pyg_form
 from sparsegnn.nn.scope import in_scope, resume, suspend

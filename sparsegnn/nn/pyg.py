@@ -11,7 +11,7 @@ from torch_geometric.data.data import BaseData
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
-from sparsegnn.compat import has_global_hooks, has_own_hooks
+from sparsegnn.compat import descendants, has_global_hooks, has_own_hooks
 
 # Whether GAT and GATv2 return their weights for `return_attention_weights=False` too.
 RETURNS_WEIGHTS_FOR_FALSE = torch_geometric.__version__.startswith("2.7.")
@@ -124,7 +124,7 @@ def may_hook_messages(layer: MessagePassing) -> bool:
     """Whether a hook may see a tensor inside `propagate`."""
     if has_global_hooks() or any(layer.__dict__[name] for name in _HOOKS):
         return True
-    return any(has_own_hooks(module) for module in layer.modules() if module is not layer)
+    return any(map(has_own_hooks, descendants(layer)[1:]))
 
 
 def patched_step(layer: MessagePassing) -> str | None:

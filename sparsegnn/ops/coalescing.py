@@ -39,7 +39,7 @@ def is_coalesced(structure: Structure) -> bool:
 
 
 def _known_coalesced(structure: Structure) -> bool | None:
-    return None if structure.flipped else getattr(structure.memo, "is_coalesced", None)
+    return None if structure.flipped else structure.memo.is_coalesced
 
 
 def coalesce(pattern: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:
@@ -79,7 +79,7 @@ def keys_of(structure: AnyStructure) -> Tensor:
 def coalesced_structure(row: Tensor, col: Tensor, shape: tuple[int, int]) -> Structure:
     """The structure of int32 indices that are known to be in range, sorted and distinct."""
     structure = Structure.of(row, col, shape)
-    structure.memo.is_coalesced = True  # type: ignore[attr-defined]
+    structure.memo.is_coalesced = True
     return structure
 
 

@@ -64,9 +64,6 @@ class Plan:
         self.blocks = min(self.cost // _BLOCK_COST + 1, _MAX_BLOCKS)  # of the first launch
         self.hubs = hubs
 
-    def __iter__(self) -> Any:
-        return iter((None, None, self.addresses, self.cost, self.blocks, self.hubs))
-
     @property
     def all_blocks(self) -> int:
         """The blocks of both launches: each segment is one more."""
@@ -81,10 +78,11 @@ def plan(entries: Entries) -> Plan:
 def _plan(csr: Csr, rows: int, nnz: int) -> Plan:
     indptr, index, order = csr
     hubs = _hubs(indptr, nnz)
-    stops = indptr[1:] if hubs is None else indptr[1:].index_put((hubs.rows,), indptr[hubs.rows])
+    starts = int32s_of(indptr)
+    stops = None if hubs is None else indptr[1:].index_put((hubs.rows,), indptr[hubs.rows])
     addresses = (
-        int32s_of(indptr),
-        int32s_of(stops),
+        starts,
+        Address(starts.address + 4, torch.int32) if stops is None else int32s_of(stops),
         int32s_of(index),
         None if order is None else int32s_of(order),
     )
