@@ -10,6 +10,8 @@ from sparsegnn.kernels.backend import Backend
 from sparsegnn.kernels.entries import Entries
 from sparsegnn.kernels.host_algebra import HostAlgebra
 
+WIDEST_HEAD = 512  # for a kernel that unrolls a whole head, whose compile time grows with the width
+
 
 class Projection(NamedTuple):
     """The sizes of several linear maps of one input [N, inner]."""
@@ -44,7 +46,7 @@ class HostBackend(Backend, HostAlgebra):
     ) -> tuple[Tensor, ...]:
         """Each x @ weight.T + bias, and then the first one's dot products [N, H] with each of `vectors` [1, H, F].
 
-        It is for sizes that `fuses_convolution` admits, and heads of at most 512 numbers.
+        It is for sizes that `fuses_convolution` admits, and heads of at most `WIDEST_HEAD` numbers.
         """
 
     @abstractmethod

@@ -10,14 +10,12 @@ from torch import Tensor
 
 from sparsegnn.compat import autocast_dtype, without_autocast
 from sparsegnn.kernels import CPU, host_backend
-from sparsegnn.kernels.host import Projection
+from sparsegnn.kernels.host import WIDEST_HEAD, Projection
 from sparsegnn.ops.checks import WIDE_FLOATS, are_plain
 from sparsegnn.ops.routing import Maybe, differentiable, needs_plain_torch, on_cpu_kernels
 from sparsegnn.pattern import AnyStructure
 
 Shapes = tuple[tuple[int, ...], ...]
-
-_WIDEST_HEAD = 512
 
 
 def project(
@@ -54,7 +52,7 @@ def _projection(inner: int, shapes: Shapes, *given: torch.Size | None) -> Projec
         all(widths)
         and weights == tuple((width, inner) for width in widths)
         and all(bias in (None, (width,)) for bias, width in zip(biases, widths, strict=True))
-        and all(vector == (1, *shapes[0]) and shapes[0][1] <= _WIDEST_HEAD for vector in vectors)
+        and all(vector == (1, *shapes[0]) and shapes[0][1] <= WIDEST_HEAD for vector in vectors)
     )
     return Projection(inner, widths, shapes, len(vectors)) if fits else None
 

@@ -81,7 +81,7 @@ def test_a_score_spoils_its_row_and_head_only(backend, kind, fault, path):
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])
 def test_a_node_that_is_not_finite(backend, monkeypatch, kind, fault, fused):
     if not fused and backend.name != "reference":
-        limit = "cpu.backend._WIDEST_FUSED_HEAD" if backend.name == "cpu" else "cuda.backend.WIDEST_HEAD"
+        limit = "cpu.attention.WIDEST_HEAD" if backend.name == "cpu" else "cuda.backend.WIDEST_HEAD"
         monkeypatch.setattr(f"sparsegnn.kernels.{limit}", 0)
     pattern = random_pattern(6, 7, 20, backend.device)
 

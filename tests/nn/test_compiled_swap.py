@@ -59,7 +59,7 @@ class Clashing(pyg.GCNConv):
 @pytest.mark.parametrize(
     ("kind", "path", "kernel"),
     [
-        (OrthogonalGCN, "fast", "spmm"),
+        (OrthogonalGCN, "fast", "convolve"),
         (ResidualGAT, "fast", "attention"),
         (Unnormalised, "compiled", "spmm"),
         (SquaredSAGE, "compiled", "evaluate"),

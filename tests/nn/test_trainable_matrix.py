@@ -12,7 +12,7 @@ from oracles import random_entries
 
 from sparsegnn.kernels import backend_for
 from sparsegnn.nn import SparseLinear, TrainableSparseMatrix
-from sparsegnn.pattern import cache
+from sparsegnn.pattern import cache, checking
 
 close = torch.testing.assert_close
 
@@ -151,7 +151,8 @@ def test_capture_takes_the_pattern_that_was_last_checked(monkeypatch, compiled):
     module = copy.deepcopy(trainable())
     run = torch.compile(module, fullgraph=True, backend="aot_eager") if compiled else module
     before = run(X)
-    monkeypatch.setattr(cache, "capturing", lambda _: True)
+    for module_that_asks in cache, checking:
+        monkeypatch.setattr(module_that_asks, "capturing", lambda _: True)
     monkeypatch.setattr(backend_for(X.device), "same_indices", None)  # which would wait for the device
     close(run(X), before)
     module.indices[1] = 4

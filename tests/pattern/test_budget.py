@@ -10,6 +10,7 @@ import torch
 
 import sparsegnn
 from sparsegnn import Pattern, nn, ops
+from sparsegnn.kernels.cpu import sorting
 from sparsegnn.pattern import budget, cache
 
 NODES, EDGES = 500, 5000
@@ -18,6 +19,7 @@ NODES, EDGES = 500, 5000
 @pytest.fixture(autouse=True)
 def small_budget(monkeypatch):
     monkeypatch.setattr(budget, "BUDGET", budget.BUDGET // 100)
+    monkeypatch.setattr(sorting, "_SORTED_AT_ONCE", sorting._SORTED_AT_ONCE // 100)
     sparsegnn.clear_cache()
 
 

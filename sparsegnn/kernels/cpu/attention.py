@@ -14,8 +14,9 @@ from sparsegnn.kernels.cpu.handwritten.attention import Shape
 from sparsegnn.kernels.cpu.runtime.abi import rounded, written_dtype
 from sparsegnn.kernels.cpu.simd.registers import REGISTER_BYTES
 from sparsegnn.kernels.cpu.templates.rows import Hubs, Roles, over_rows, plan
-from sparsegnn.kernels.cpu.templates.tiles import WIDEST_HEAD, heads_per_tile
+from sparsegnn.kernels.cpu.templates.tiles import heads_per_tile
 from sparsegnn.kernels.entries import Entries
+from sparsegnn.kernels.host import WIDEST_HEAD
 from sparsegnn.kernels.results import CPU, empty, like_rows
 
 Maybe = Tensor | None
@@ -27,16 +28,16 @@ def shape_of(score: str, a: Tensor, features: Tensor, bias: Maybe) -> Shape | No
     """What the fused kernels are compiled for, or None if they do not serve this shape."""
     _, heads, width = features.shape
     key_width = 1 if score == "gat" else a.shape[2]
+    if max(width, key_width) > WIDEST_HEAD or not heads * width * key_width:
+        return None
     return _shape(score, heads, key_width, width, bias is not None and bias.dim() == 2, a.dtype)
 
 
 @cache
 def _shape(
     score: str, heads: int, key_width: int, width: int, bias_per_head: bool, dtype: torch.dtype
-) -> Shape | None:
+) -> Shape:
     widest = max(width, key_width)
-    if widest > WIDEST_HEAD or not heads * width * key_width:
-        return None
     lanes = REGISTER_BYTES // sum_dtype(dtype).itemsize
     return Shape(
         heads,

@@ -59,7 +59,7 @@ def _copying_and_sorting() -> Chain:
         stage(indices.copy(), **{name: name for name in names}),
         stage(indices.sort(), steps=COUNT | ADD_UP | PLACE, parts=1, **sorting("row", "col")),
         stage(indices.sort(), steps=COUNT | ADD_UP | PLACE, parts=1, **sorting("col", "row")),
-        run=_SORTED_AT_ONCE,
+        run=1 << 31,  # all entries
     )
 
 

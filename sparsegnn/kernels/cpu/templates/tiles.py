@@ -8,7 +8,6 @@ import torch
 from sparsegnn.kernels.backend import sum_dtype
 from sparsegnn.kernels.cpu.simd.registers import REGISTER_BYTES
 
-WIDEST_HEAD = 512  # for a kernel that unrolls a whole head, whose compile time grows with the width
 _TILE_REGISTERS = 8
 
 
