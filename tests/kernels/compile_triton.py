@@ -42,6 +42,9 @@ def hand_written():
     probe.launch_trial(torch.device("cpu"))
     entries = random_pattern(4, 4, 99).structure
     x, values, scale = torch.ones(4, 8, 8), torch.ones(99, 8), torch.ones(4)
+    BACKEND.copy_indices(entries.row.long(), entries.col.long(), entries.shape)
+    BACKEND.same_indices(entries, entries.row.long(), entries.col.long())
+    BACKEND.compress(entries)
     BACKEND.spmm(entries, values, x, scale, scale, x[0])
     BACKEND.spmm_backward(entries, values, x.half(), x.half(), scale, scale)
     BACKEND.extremum(entries, values.double(), x.double(), False)

@@ -94,11 +94,9 @@ def sides(device):
 @pytest.fixture
 def launches(monkeypatch):
     """The generated kernels that were launched."""
-    launched, launch = [], run.launch
+    launched, original = [], run._run
     monkeypatch.setattr(
-        run,
-        "launch",
-        lambda kernel, *args, **named: (launched.append(kernel), launch(kernel, *args, **named)),
+        run, "_run", lambda kernel, *args: (launched.append(kernel.launch), original(kernel, *args))
     )
     return launched
 

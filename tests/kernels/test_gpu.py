@@ -1,5 +1,7 @@
 """What only a real GPU can show: streams, graphs, synchronisation, repeatability and size."""
 
+from itertools import product
+
 import pytest
 import torch
 from oracles import OPERATORS, random_pattern
@@ -52,6 +54,28 @@ def test_runs_give_the_same_bits(name):
     first = step(name, pattern, x, w)
     for _ in range(5):
         assert_same(step(name, fresh(pattern), x, w), first)
+
+
+def test_a_launch_is_replayed_only_for_its_own_kind_of_call():
+    pattern, _, w = problem(50, 900)
+    for dtype, offset, values in 2 * list(product([torch.float32, torch.float64], [0, 1], [w[:, 0], None])):
+        x = torch.randn(50 * 8 + 1, dtype=dtype, device="cuda")[offset:][: 50 * 8].view(50, 8)
+        values = None if values is None else values.to(dtype)
+        ours = ops.spmm(pattern, values, x)
+        with sparsegnn.use_backend("reference"):
+            torch.testing.assert_close(ours, ops.spmm(pattern, values, x), rtol=1e-4, atol=1e-4)
+
+
+def test_a_profiler_of_triton_s_sees_every_launch():
+    hooks, seen = pytest.importorskip("triton").knobs.runtime.launch_enter_hook, []
+    pattern, x, w = problem(50, 900)
+    ops.spmm(pattern, w, x)
+    hooks.add(seen.append)
+    try:
+        ops.spmm(pattern, w, x)
+    finally:
+        hooks.remove(seen.append)
+    assert [launch.get()["name"] for launch in seen] == ["_reduce_rows", "_merge"]
 
 
 @each_operator

@@ -11,30 +11,34 @@ from oracles import random_pattern
 
 from sparsegnn import Pattern
 from sparsegnn.kernels import reference
+from sparsegnn.pattern import Structure
 
 pytest.importorskip("triton")
 
+from sparsegnn.kernels.cuda import BACKEND, indices
 from sparsegnn.kernels.cuda.pairs import _normalize
-from sparsegnn.kernels.cuda.tiles import launch, tile_for
-from sparsegnn.kernels.cuda.work import MAX_WALKERS, SHORTEST_CUT, work_of
+from sparsegnn.kernels.cuda.tiles import MAX_WALKERS, tile_for
+from sparsegnn.kernels.cuda.work import SHORTEST_CUT, work_of
 
 triton_only = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 
 
+@triton_only
 @pytest.mark.parametrize(
     "lengths",
     [
         [0, 0, 0],
         [SHORTEST_CUT] * 9,
         [SHORTEST_CUT + 1] * 300,
-        [0, 200_000, 1, 0],
-        list(range(400)),
-        [3] * 10_000 + [500],
+        [0, 20_000, 1, 0],
+        list(range(200)),
+        [1] * 9000 + [500],
+        [SHORTEST_CUT, 0, 2 * SHORTEST_CUT, SHORTEST_CUT - 1, 2 * SHORTEST_CUT + 1, 0, 1089, 1090, 0],
     ],
-    ids=["empty", "no_hubs", "most_hubs", "star", "every_length", "many_windows"],
+    ids=["empty", "no_hubs", "most_hubs", "star", "every_length", "many_windows", "borders"],
 )
-def test_work_lists_cover_each_row_once(lengths):
-    row = torch.repeat_interleave(torch.tensor(lengths))
+def test_work_lists_cover_each_row_once(backend, lengths):
+    row = torch.repeat_interleave(torch.tensor(lengths)).to(backend.device)
     structure = Pattern(row, torch.zeros_like(row), (len(lengths), 1)).structure
     work, indptr = work_of(structure), structure.csr.indptr.tolist()
     assert len(work.segments) % MAX_WALKERS == 0 and (work.segments[work.size :, 0] == -1).all()
@@ -53,14 +57,35 @@ def test_work_lists_cover_each_row_once(lengths):
     merged = {row: list(range(first, first + count)) for row, first, count, _ in hubs if row >= 0}
     assert merged == {row: used for row, used in slots.items() if used != [-1]}
     used = [slot for run in merged.values() for slot in run]
-    assert used == list(range(len(used))) and len(used) <= work.slots
+    assert len(set(used)) == len(used) and all(0 <= slot < work.slots for slot in used)
+
+
+@triton_only
+@pytest.mark.parametrize(("nnz", "dtype"), [(0, torch.int64), (1, torch.int32), (1300, torch.int64)])
+def test_indices_are_copied_compared_and_compressed_as_in_plain_torch(backend, monkeypatch, nnz, dtype):
+    monkeypatch.setattr(indices, "_MOST_COUNTS", 2)  # so that programs take turns
+    shape, plain = (600, 7), reference.BACKEND
+    row, col = torch.randint(7, (nnz, 2), dtype=dtype, device=backend.device).T
+    row = row * row
+    *copies, loops = BACKEND.copy_indices(row, col, shape)
+    *expected, expected_loops = plain.copy_indices(row, col, shape)
+    assert loops == expected_loops and all(map(torch.equal, copies, expected))
+    entries = Structure.of(*copies, shape)
+    assert all(map(torch.equal, BACKEND.compress(entries), plain.compress(entries)))
+    assert BACKEND.same_indices(entries, row, col)
+    for index, size in zip((row, col), shape, strict=True) if nnz else ():
+        kept = int(index[-1])
+        for wrong in [-1, size, kept + 2**32][: 3 if dtype is torch.int64 else 2]:
+            index[-1] = wrong
+            assert BACKEND.copy_indices(row, col, shape) is None and not BACKEND.same_indices(
+                entries, row, col
+            )
+        index[-1] = kept
 
 
 @triton_only
 @pytest.mark.parametrize("addend", [(3, 5), (6, 3, 5)], ids=["bias", "whole"])
 def test_scales_and_addend_count_once_in_a_hub(backend, addend):
-    from sparsegnn.kernels.cuda import BACKEND
-
     entries = random_pattern(6, 5, 300, backend.device).structure
     values, x, grad, row_scale, col_scale, addend = (
         torch.randn(shape, dtype=torch.float64, device=backend.device)
@@ -79,8 +104,8 @@ def test_scales_and_addend_count_once_in_a_hub(backend, addend):
 
 def test_a_launch_names_all_of_the_kernel_s_parameters():
     tile, x = tile_for("entries", 1, 1, 4), torch.ones(1, 1)
-    with pytest.raises(TypeError, match=r"_normalize takes .*'stats'.*, got .*'stat'"):
-        launch(_normalize, tile, 1, rows=x, nnz=1, out=x, scores=x, stat=x)
+    with pytest.raises(TypeError, match=r"_normalize.*'stat'"):
+        _normalize(tile, 1, rows=x, nnz=1, out=x, scores=x, stat=x)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -93,4 +118,5 @@ def test_triton_kernels_compile(capability):
     assert done.returncode == 0 and "triton/" not in done.stderr, done.stderr  # nor any warning from it
     assert set(done.stdout.split()) == {
         "_reduce_rows", "_reduce_pairs", "_normalize", "_attend", "_by_rows", "_by_columns", "_store_zero",
+        "_merge", "_cut_rows", "_copy", "_compare", "_compress",
     }  # fmt: skip

@@ -2,8 +2,9 @@
 # mypy: allow-untyped-defs
 """Attention forward: one pass over each row, with an online softmax."""
 
+from functools import partial
+
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -18,15 +19,16 @@ from sparsegnn.kernels.cuda.blocks import (
     read,
     segment,
 )
-from sparsegnn.kernels.cuda.rows import parts_for
+from sparsegnn.kernels.cuda.hubs import parts_for
+from sparsegnn.kernels.cuda.launchers import launcher
 from sparsegnn.kernels.cuda.scores import Formula, biased, dropped, keys_of, score_of
-from sparsegnn.kernels.cuda.tiles import launch, tile_for
+from sparsegnn.kernels.cuda.tiles import tile_for
 from sparsegnn.kernels.cuda.work import Work
 
 _LOWEST_32, _LOWEST_64 = (tl.constexpr(torch.finfo(dtype).min) for dtype in (torch.float32, torch.float64))
 
 
-@triton.jit(do_not_specialize=["threshold"])
+@partial(launcher, sizes=["threshold"])
 def _attend(
     segments, indices, order, out, parts, stats, part_stats,
     a, b, v, att, bias, seed, factor: tl.float64, threshold, rescale: tl.float64,
@@ -88,9 +90,9 @@ def attend(work: Work, formula: Formula, out: Tensor | None, stats: Tensor) -> N
     tile = tile_for(kind, stats.shape[2], 1, stats.element_size()) if out is None else formula.tile(kind, out)
     parts = parts_for(work, out)
     part_stats = parts_for(work, stats)
-    launch(
-        _attend, tile, work.size, **work.arguments(), **formula.arguments(),
-        out=out, parts=parts, stats=stats, part_stats=part_stats,
+    _attend(
+        tile, work.size, segments=work.segments, indices=work.indices, order=work.order,
+        out=out, parts=parts, stats=stats, part_stats=part_stats, **formula.arguments(),
     )  # fmt: skip
     if work.hubs is not None:
         attend(work.hubs, Formula("parts", b=part_stats, v=parts), out, stats)

@@ -10,7 +10,8 @@ The pass by rows leaves a `summary` [N, 4, H] of each row, so that the pass by c
 line: the top score, 1 / total, grad[i] . out[i], and GAT's a[i].
 """
 
-import triton
+from functools import partial
+
 import triton.language as tl
 from torch import Tensor
 
@@ -28,14 +29,15 @@ from sparsegnn.kernels.cuda.blocks import (
     segment,
     write,
 )
-from sparsegnn.kernels.cuda.rows import parts_for, reduce_rows
+from sparsegnn.kernels.cuda.hubs import merge, parts_for
+from sparsegnn.kernels.cuda.launchers import launcher
 from sparsegnn.kernels.cuda.scores import Formula, biased, dropped, keys_of, score_gradient, score_of
-from sparsegnn.kernels.cuda.tiles import launch, operand
+from sparsegnn.kernels.cuda.tiles import operand
 from sparsegnn.kernels.cuda.work import Work
 from sparsegnn.kernels.results import empty
 
 
-@triton.jit(do_not_specialize=["threshold"])
+@partial(launcher, sizes=["threshold"])
 def _by_rows(
     segments, indices, order, d_a, a_parts, att_parts, d_scores, summary, out, stats, grad,
     a, b, v, att, bias, seed, factor: tl.float64, threshold, rescale: tl.float64,
@@ -84,7 +86,7 @@ def _by_rows(
         write(att_parts, tl.program_id(0) // T.count, True, h, k, T.heads, T.keys, share)
 
 
-@triton.jit(do_not_specialize=["threshold"])
+@partial(launcher, sizes=["threshold"])
 def _by_columns(
     segments, indices, order, d_b, b_parts, d_v, v_parts, summary, grad,
     a, b, v, att, bias, seed, factor: tl.float64, threshold, rescale: tl.float64,
@@ -146,28 +148,22 @@ def attend_backward(
     d_a = empty(a.shape, a.dtype, a.device)
     a_parts = parts_for(rows, d_a)
     att_parts = None if att is None else att.new_empty(-(-rows.size // tile.walkers), *att.shape)
-    launch(
-        _by_rows, tile, rows.size, **rows.arguments(), **shared,
+    _by_rows(
+        tile, rows.size, segments=rows.segments, indices=rows.indices, order=rows.order, **shared,
         d_a=d_a, a_parts=a_parts, att_parts=att_parts, d_scores=d_scores, out=operand(out), stats=operand(stats),
     )  # fmt: skip
-    _merge(rows, d_a, a_parts)
+    merge(rows, "sum", d_a, a_parts)
     d_att = None if att_parts is None else att_parts.sum(0)
     del a_parts, att_parts  # the next pass can have their memory
 
     d_b = empty(b.shape, b.dtype, b.device)
     d_v = None if v is None else empty(v.shape, v.dtype, v.device)
     b_parts, v_parts = parts_for(cols, d_b), parts_for(cols, d_v)
-    launch(
-        _by_columns, tile, cols.size, **cols.arguments(), **shared,
+    _by_columns(
+        tile, cols.size, segments=cols.segments, indices=cols.indices, order=cols.order, **shared,
         d_b=d_b, b_parts=b_parts, d_v=d_v, v_parts=v_parts,
     )  # fmt: skip
-    _merge(cols, d_b, b_parts)
-    _merge(cols, d_v, v_parts)
+    merge(cols, "sum", d_b, b_parts, d_v, v_parts)
     d_third = d_att if d_v is None else d_v
     assert d_third is not None
     return d_a, d_b, d_third
-
-
-def _merge(work: Work, out: Tensor | None, parts: Tensor | None) -> None:
-    if work.hubs is not None and parts is not None:
-        reduce_rows(work.hubs, out, None, parts.flatten(1))

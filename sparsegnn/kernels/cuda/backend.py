@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from sparsegnn.compat.devices import assert_on_device
 from sparsegnn.formula import Program
 from sparsegnn.kernels.backend import Backend, sum_dtype
-from sparsegnn.kernels.cuda import generated, probe
+from sparsegnn.kernels.cuda import generated, indices, probe
 from sparsegnn.kernels.cuda.attention import attend
 from sparsegnn.kernels.cuda.attention_backward import attend_backward
 from sparsegnn.kernels.cuda.blocks import INTERPRETED
@@ -14,7 +15,7 @@ from sparsegnn.kernels.cuda.rows import reduce_rows
 from sparsegnn.kernels.cuda.scores import Formula
 from sparsegnn.kernels.cuda.tiles import WIDEST_HEAD
 from sparsegnn.kernels.cuda.work import work_of
-from sparsegnn.kernels.entries import Entries
+from sparsegnn.kernels.entries import Csr, Entries
 from sparsegnn.kernels.results import like_entries, like_rows
 
 Maybe = Tensor | None
@@ -35,6 +36,23 @@ class Triton(Backend):
 
     def obstacle(self, device: torch.device) -> str | None:
         return probe.obstacle(device) if device.type == "cuda" else None
+
+    def copy_indices(
+        self, row: Tensor, col: Tensor, shape: tuple[int, int]
+    ) -> tuple[Tensor, Tensor, int] | None:
+        return indices.copy_indices(row, col, shape)
+
+    def _same_integers(
+        self, copy: Tensor, x: Tensor, second_copy: Maybe = None, second: Maybe = None
+    ) -> bool:
+        return bool(indices.compare(copy, x, second_copy, second))
+
+    def assert_same_indices(self, entries: Entries, row: Tensor, col: Tensor, message: str) -> None:
+        """`same_indices`, asserted on the device so that the host does not wait."""
+        assert_on_device(indices.compare(entries.row, row, entries.col, col), message)
+
+    def compress(self, entries: Entries) -> Csr:
+        return indices.compress(entries)
 
     def spmm(
         self,

@@ -2,7 +2,8 @@
 # mypy: allow-untyped-defs
 """Kernels with one walker for each entry. They need no sorting, and hubs do not matter to them."""
 
-import triton
+from functools import partial
+
 import triton.language as tl
 from torch import Tensor
 
@@ -18,12 +19,13 @@ from sparsegnn.kernels.cuda.blocks import (
     walkers,
     write,
 )
-from sparsegnn.kernels.cuda.tiles import launch, operand, tile_for
+from sparsegnn.kernels.cuda.launchers import launcher
+from sparsegnn.kernels.cuda.tiles import operand, tile_for
 from sparsegnn.kernels.entries import Entries
 from sparsegnn.kernels.results import like_entries
 
 
-@triton.jit(do_not_specialize=["nnz"])
+@partial(launcher, sizes=["nnz"])
 def _reduce_pairs(
     rows, cols, nnz, out, a, b, row_scale, col_scale, att, slope: tl.float64, own, other, gate_values,
     FLIPPED: tl.constexpr, T: tl.constexpr,
@@ -54,7 +56,7 @@ def _reduce_pairs(
     write(out, entry, live, h, 0, T.heads, 1, result)
 
 
-@triton.jit(do_not_specialize=["nnz"])
+@partial(launcher, sizes=["nnz"])
 def _normalize(rows, nnz, out, scores, stats, T: tl.constexpr):
     entry, h = walkers(T), heads(T)
     live = entry < nnz
@@ -83,8 +85,8 @@ def reduce_pairs(
     if not out.numel() or not a.shape[-1]:
         return out.zero_()
     tile = tile_for("entries", a.shape[1] if a.dim() == 3 else 1, a.shape[-1], a.element_size())
-    launch(
-        _reduce_pairs, tile, entries.nnz, rows=operand(entries.row), cols=operand(entries.col), nnz=entries.nnz,
+    _reduce_pairs(
+        tile, entries.nnz, rows=operand(entries.row), cols=operand(entries.col), nnz=entries.nnz,
         out=out, a=operand(a), b=operand(b), row_scale=operand(row_scale), col_scale=operand(col_scale),
         att=operand(att), slope=slope,
         own=operand(own), other=operand(other), gate_values=operand(gate_values), FLIPPED=flipped,
@@ -97,8 +99,8 @@ def normalize(entries: Entries, scores: Tensor, stats: Tensor) -> Tensor:
     out = scores.new_empty(scores.shape)
     if out.numel():
         tile = tile_for("entries", scores.shape[1], 1, scores.element_size())
-        launch(
-            _normalize, tile, entries.nnz,
+        _normalize(
+            tile, entries.nnz,
             rows=operand(entries.row), nnz=entries.nnz, out=out, scores=operand(scores), stats=operand(stats),
         )  # fmt: skip
     return out

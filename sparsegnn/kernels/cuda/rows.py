@@ -2,12 +2,9 @@
 # mypy: allow-untyped-defs
 """Reductions over each row's entries: SpMM, its maxima and minima, and their derivatives."""
 
-import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsegnn.kernels.backend import sum_dtype
 from sparsegnn.kernels.cuda.blocks import (
     FEATURE,
     STEP,
@@ -24,11 +21,13 @@ from sparsegnn.kernels.cuda.blocks import (
     segment,
     write,
 )
-from sparsegnn.kernels.cuda.tiles import launch, operand, tile_for
+from sparsegnn.kernels.cuda.hubs import merge, parts_for
+from sparsegnn.kernels.cuda.launchers import launcher
+from sparsegnn.kernels.cuda.tiles import operand, tile_for
 from sparsegnn.kernels.cuda.work import Work
 
 
-@triton.jit
+@launcher
 def _reduce_rows(
     segments, indices, order, out, parts, dots,
     values, x, row_scale, col_scale, addend, own, other, gate_values, slope: tl.float64,
@@ -109,24 +108,15 @@ def reduce_rows(
     assert like is not None
     if out is not None and not out.numel():
         return
-    head_count = like.shape[1] if like.dim() == 3 else 1
-    kind = "product" if work.indices is not None else "merge"
-    tile = tile_for(kind, head_count, like.shape[-1], like.element_size(), whole=dots is not None)
-    parts = parts_for(work, out)
-    launch(
-        _reduce_rows, tile, work.size, **work.arguments(), out=out, parts=parts, dots=dots,
+    shape = like.shape
+    tile = tile_for("product", shape[1] if len(shape) == 3 else 1, shape[-1], like.itemsize, dots is not None)
+    parts, addend = parts_for(work, out), operand(addend)
+    _reduce_rows(
+        tile, work.size, segments=work.segments, indices=work.indices, order=work.order,
+        out=out, parts=parts, dots=dots,
         values=operand(values), x=operand(x), row_scale=operand(row_scale), col_scale=operand(col_scale),
-        addend=operand(addend), own=operand(own), other=operand(other), gate_values=operand(gate_values),
-        slope=slope, MODE=mode, ADDEND_ROWS=int(addend is not None and addend.dim() == like.dim()),
+        addend=addend, own=operand(own), other=operand(other), gate_values=operand(gate_values),
+        slope=slope, MODE=mode, ADDEND_ROWS=int(addend is not None and addend.dim() == len(shape)),
     )  # fmt: skip
-    if work.hubs is not None and out is not None:
-        reduce_rows(
-            work.hubs, out, None, parts, mode=mode if mode in ("max", "min") else "sum", addend=addend
-        )
-
-
-def parts_for(work: Work, out: Tensor | None) -> Tensor | None:
-    """Room for the partial results of hubs."""
-    if out is None or work.indices is None:
-        return None
-    return torch.empty((work.slots, *out.shape[1:]), dtype=sum_dtype(out.dtype), device=out.device)
+    if out is not None:
+        merge(work, mode if mode in ("max", "min") else "sum", out, parts, addend=addend)

@@ -1,23 +1,16 @@
 """Launch settings. They depend on shapes alone, never on timing, so every run adds in the same order."""
 
-import inspect
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
-import torch
 import triton
 from torch import Tensor
 
-from sparsegnn.kernels.cuda.work import MAX_WALKERS
 from sparsegnn.kernels.storage import has_memory, in_memory
 
 WIDEST_HEAD = 1024  # that a program can hold whole
 ROW_BLOCK = 256  # numbers of one row in a program, unless it must hold a wider head
-
-Options = Mapping[str, bool]  # of Triton's compiler
-FUSED: Options = {"enable_fp_fusion": True}  # Triton 3.9 warns that this will stop being its default
+MAX_WALKERS = 256  # work lists are padded to a multiple of this, so that programs need no bounds check
 
 # Warps, entries loaded at once by a walker, and 16-byte vectors of a row per thread.
 SETTINGS = {
@@ -50,6 +43,13 @@ class Tile:
     warps: int
 
 
+# For kernels that have one index for each item, and no features.
+FLAT = Tile(
+    heads=1, width=1, keys=1, steps=1, walkers=512, head_block=1, width_block=1, key_block=1, across=1, count=1,
+    warps=4,
+)  # fmt: skip
+
+
 @cache
 def tile_for(kind: str, heads: int, width: int, itemsize: int, whole: bool = False, keys: int = 1) -> Tile:
     """The tile for a kind of kernel in `SETTINGS`. With `whole`, one program sees all features of a head."""
@@ -65,30 +65,6 @@ def tile_for(kind: str, heads: int, width: int, itemsize: int, whole: bool = Fal
     across = 1 if kind == "entries" else triton.cdiv(width, width_block)
     count = across * triton.cdiv(heads, head_block)
     return Tile(heads, width, keys, steps, walkers, head_block, width_block, key_block, across, count, warps)
-
-
-def launch(kernel: Any, tile: Tile, items: int, options: Options = FUSED, /, **arguments: Any) -> None:
-    """Give each item a walker of `kernel`, on the current stream of the GPU that holds its first argument.
-
-    `arguments` has all the kernel's parameters by name, but for the last, which is the tile.
-    """
-    names = _parameter_names(kernel.fn)
-    if arguments.keys() != names.keys():
-        raise TypeError(f"{kernel.fn.__name__} takes {sorted(names)}, got {sorted(arguments)}")
-    if not items:
-        return
-    values = [arguments[name] for name in names]
-    first = values[0]
-    if first.is_cuda and first.get_device() != torch.cuda.current_device():
-        with torch.cuda.device(first.device):
-            return launch(kernel, tile, items, options, **arguments)
-    programs = -(-items // tile.walkers) * tile.count
-    kernel[(programs,)](*values, tile, num_warps=tile.warps, **options)
-
-
-@cache
-def _parameter_names(function: Any) -> dict[str, None]:
-    return dict.fromkeys(list(inspect.signature(function).parameters)[:-1])
 
 
 def operand(x: Tensor | None) -> Tensor | None:

@@ -1,20 +1,30 @@
+# ruff: noqa: ANN001, ANN202
+# mypy: allow-untyped-defs
 """Work lists: rows cut into segments of bounded length, built on the device without synchronising.
 
 The host never learns how many segments or hubs there are. Lists are as long as they could ever need to be,
-and end in padding: segments of row -1 and length 0.
+and hold padding: segments of row -1 and length 0.
+
+Building them needs no prefix sum. Each row has a first segment. The others start at least `cut` positions apart,
+so each stretch of `cut` positions has at most one, which belongs to the row in which the stretch begins.
 """
 
+from functools import partial
 from typing import NamedTuple
 
-import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
+from sparsegnn.kernels.cuda.indices import count_below, items
+from sparsegnn.kernels.cuda.launchers import launcher
+from sparsegnn.kernels.cuda.tiles import FLAT, MAX_WALKERS
 from sparsegnn.kernels.entries import Entries
 
 SHORTEST_CUT = 32
 SEGMENTS = 1 << 15  # cuts are as long as leaves about this many segments, enough to fill a large GPU
-WINDOW = 1 << 12  # short segments are sorted by length only this locally, as nearby rows share columns
-MAX_WALKERS = 256  # lists are padded to a multiple of this, so that programs need no bounds check
+# Short segments are sorted by length only this locally, as nearby rows share columns.
+_WINDOW = tl.constexpr(1 << 12)
 
 
 class Work(NamedTuple):
@@ -30,9 +40,44 @@ class Work(NamedTuple):
     slots: int
     hubs: "Work | None"  # one segment for each hub, whose positions are the hub's slots
 
-    def arguments(self) -> dict[str, Tensor | None]:
-        """The parameters that every row kernel starts with."""
-        return {"segments": self.segments, "indices": self.indices, "order": self.order}
+
+@triton.jit
+def _store_segments(segments, item, stored, live, row, start, length, slot):
+    fields = segments + 4 * item
+    tl.store(fields, tl.where(live, row, -1).to(tl.int32), stored)
+    tl.store(fields + 1, tl.where(live, start, 0).to(tl.int32), stored)
+    tl.store(fields + 2, tl.where(live, length, 0).to(tl.int32), stored)
+    tl.store(fields + 3, tl.where(live, slot, -1).to(tl.int32), stored)
+
+
+@partial(launcher, sizes=["rows", "stretches", "cut", "size", "hub_size"])
+def _cut_rows(segments, keys, hubs, indptr, rows, stretches, cut, size, hub_size, T: tl.constexpr):
+    item = items(T)
+    stretch = item - rows
+    is_later = (stretch >= 0) & (stretch < stretches)
+    position = (stretch + 1) * cut  # the stretch at 0 has no later segment
+    row = tl.where(is_later, count_below(indptr, rows, position + 1, is_later) - 1, item)
+    exists = (item < rows) | is_later
+    begin, end = tl.load(indptr + row, exists, 0), tl.load(indptr + row + 1, exists, 0)
+
+    # A hub's parts are merged one after another, so none has more parts than a part has entries.
+    row_cut = tl.maximum(tl.sqrt_rn((end - begin).to(tl.float32)).to(tl.int32), cut).to(tl.int64)
+    part = tl.where(is_later, (position - begin + row_cut - 1) // row_cut, 0)
+    start = begin + part * row_cut
+    length = tl.minimum(end - start, row_cut)
+    is_later &= (part > 0) & (start < end) & (start < position + cut)
+    live = (item < rows) | is_later
+    # A row may need one slot more than it has stretches, and only a row that has one can be a hub.
+    first_slot = begin // cut + tl.minimum(row, begin // cut)
+    slot = tl.where(end - begin > row_cut, first_slot + part, -1)
+    _store_segments(segments, item, item < size, live, row, start, length, slot)
+    parts, is_listed = (end - begin + row_cut - 1) // row_cut, (stretch >= 0) & (stretch < hub_size)
+    _store_segments(hubs, stretch, is_listed, is_later & (part == 1), row, first_slot, parts, -1)
+
+    # Walkers of one program advance together, so they should be equally long. Long segments start first.
+    window = tl.where(length > cut // 2, 0, tl.minimum(item // _WINDOW + 1, 1 << 16))
+    key = tl.where(live, (window << 14) - (length + 3) // 4, (1 << 31) - 1)
+    tl.store(keys + item, key.to(tl.int32), item < size)
 
 
 def work_of(entries: Entries) -> Work:
@@ -44,40 +89,16 @@ def _build(entries: Entries) -> Work:
     indptr, indices, order = entries.csr
     rows, nnz = entries.shape[0], entries.nnz
     cut = max(SHORTEST_CUT, nnz // SEGMENTS)
-    count = rows + nnz // cut
-    most_hubs = min(rows, nnz // (cut + 1))
-    if not rows:
-        return Work(indptr.new_empty(0, 4), 0, indices, order, slots=0, hubs=None)
-
-    lengths = indptr.diff()
-    # A hub's parts are merged one after another, so none has more parts than a part has entries.
-    cuts = lengths.sqrt().int().clamp_(min=cut)
-    parts = ((lengths - 1) // cuts).clamp_(min=0).add_(1)
-    number, row, live = _repeat_rows(parts, count)
-    cuts, lengths = cuts[row], lengths[row]
-    skipped = torch.where(live, number * cuts, 0).int()
-    length = torch.minimum(lengths - skipped, cuts) * live
-    slots = torch.where(parts > 1, parts, 0)
-    first_slot = slots.cumsum(0, dtype=torch.int32) - slots
-    slot = torch.where((lengths > cuts) & live, first_slot[row] + number, -1).int()
-    segments = torch.stack([torch.where(live, row, -1), indptr[row] + skipped, length, slot], 1)
-
-    # Walkers of one program advance together, so they should be equally long. Long segments start first.
-    window = torch.where(length > cut // 2, 0, torch.arange(len(row), device=row.device) // WINDOW + 1)
-    key = torch.where(live, window * (1 << 20) - (length + 3) // 4, 1 << 62)
-    segments = segments[key.argsort(stable=True)]
-    if not most_hubs:
-        return Work(segments, count, indices, order, slots=0, hubs=None)
-
-    _, hub, live = _repeat_rows(parts > 1, most_hubs)
-    merges = [torch.where(live, hub, -1), first_slot[hub], parts[hub] * live, torch.full_like(hub, -1)]
-    hubs = Work(torch.stack(merges, 1), most_hubs, indices=None, order=None, slots=0, hubs=None)
-    return Work(segments, count, indices, order, slots=nnz // cut + most_hubs, hubs=hubs)
-
-
-def _repeat_rows(copies: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
-    """List each row `copies` times, then padding: which copy an item is, its row, and whether it exists."""
-    ends = copies.cumsum(0)
-    item = torch.arange(most + -most % MAX_WALKERS, device=copies.device)
-    row = torch.searchsorted(ends, item, right=True, out_int32=True).clamp_(max=len(copies) - 1)
-    return item - ends[row] + copies[row], row, item < ends[-1]
+    stretches = max(nnz - 1, 0) // cut
+    size, hub_size = (count + -count % MAX_WALKERS for count in (rows + stretches, stretches))
+    segments, keys, merges = indptr.new_empty(size, 4), indptr.new_empty(size), indptr.new_empty(hub_size, 4)
+    _cut_rows(
+        FLAT, max(size, rows + hub_size), segments=segments, keys=keys, hubs=merges, indptr=indptr,
+        rows=rows, stretches=stretches, cut=cut, size=size, hub_size=hub_size,
+    )  # fmt: skip
+    segments = segments.index_select(0, keys.argsort(stable=True))
+    if not stretches:
+        return Work(segments, rows, indices, order, slots=0, hubs=None)
+    hubs = Work(merges, stretches, indices=None, order=None, slots=0, hubs=None)
+    slots = nnz // cut + min(rows, nnz // cut)
+    return Work(segments, rows + stretches, indices, order, slots, hubs)

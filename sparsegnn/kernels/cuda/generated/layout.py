@@ -8,8 +8,7 @@ import math
 
 from sparsegnn.kernels.cuda.generated.body import Body, Level, Load, Value
 from sparsegnn.kernels.cuda.generated.indices import Axis, Index, lanes
-from sparsegnn.kernels.cuda.tiles import SETTINGS, Tile
-from sparsegnn.kernels.cuda.work import MAX_WALKERS
+from sparsegnn.kernels.cuda.tiles import MAX_WALKERS, SETTINGS, Tile
 
 _BLOCK_REGISTERS = 32  # of a thread, for the largest block
 _STEP_REGISTERS = 64  # of a thread, for the loads and results of all steps

@@ -9,8 +9,8 @@ from torch import Tensor
 from sparsegnn.formula import EDGE, SHARED, Program
 from sparsegnn.kernels import dropout
 from sparsegnn.kernels.cuda.generated.kernel import Kernel, kernels_of
-from sparsegnn.kernels.cuda.rows import parts_for, reduce_rows
-from sparsegnn.kernels.cuda.tiles import launch, operand
+from sparsegnn.kernels.cuda.hubs import merge, parts_for
+from sparsegnn.kernels.cuda.tiles import operand
 from sparsegnn.kernels.cuda.work import work_of
 from sparsegnn.kernels.entries import Entries
 from sparsegnn.kernels.interpreter import result_shape, shaped
@@ -48,14 +48,18 @@ def _is_read_in_place(x: Tensor) -> bool:
 def _inputs(
     kernel: Kernel, sides: Sequence[Entries], scalars: Sequence[float], tensors: dict[int, Any]
 ) -> dict[str, Any]:
-    body = kernel.body
-    return {
-        **{f"x{slot}": tensors[slot] for slot in body.slots},
-        **{f"stride{slot}_{dim}": tensors[slot].stride(dim) for slot, dim in body.strides},
-        **{f"side{side}": operand(sides[side].row) for side in body.sides},
-        **{f"scalar{number}": float(scalars[number]) for number in body.scalars},
-        **{f"threshold{rate}": dropout.threshold(scalars[rate]) for rate in body.rates},
-    }
+    body, inputs = kernel.body, {}
+    for slot in body.slots:
+        inputs[f"x{slot}"] = tensors[slot]
+    for slot, dim in body.strides:
+        inputs[f"stride{slot}_{dim}"] = tensors[slot].stride(dim)
+    for side in body.sides:
+        inputs[f"side{side}"] = operand(sides[side].row)
+    for number in body.scalars:
+        inputs[f"scalar{number}"] = float(scalars[number])
+    for rate in body.rates:
+        inputs[f"threshold{rate}"] = dropout.threshold(scalars[rate])
+    return inputs
 
 
 def _run(kernel: Kernel, sides: Sequence[Entries], outs: Sequence[Tensor], arguments: dict[str, Any]) -> None:
@@ -65,19 +69,25 @@ def _run(kernel: Kernel, sides: Sequence[Entries], outs: Sequence[Tensor], argum
     if kernel.has_totals:
         groups = min(groups, max(_PROGRAMS_WITH_TOTALS // tile.count, 1))
         arguments["size"] = work.size
-    for number, output in walk.outputs.items():
+    totals, merged = [], []
+    for number, (_, side, kind) in walk.outputs.items():
         out = outs[number]
-        if output.side == SHARED:
-            arguments[f"parts{number}"] = out.new_empty(groups, *out.shape)
+        if side == SHARED:
+            arguments[f"parts{number}"] = partial_sums = out.new_empty(groups, *out.shape)
+            totals.append((out, partial_sums))
             continue
         arguments[f"out{number}"] = out
-        if output.side != EDGE:
-            arguments[f"parts{number}"] = parts_for(work, out)
-    launch(kernel.function, tile, groups * tile.walkers, kernel.options, **work.arguments(), **arguments)
+        if side != EDGE:
+            arguments[f"parts{number}"] = parts = parts_for(work, out)
+            merged.append((kind, out, parts))
+    kernel.launch(
+        tile, groups * tile.walkers, segments=work.segments, indices=work.indices, order=work.order,
+        **arguments,
+    )  # fmt: skip
 
-    for number, (value, side, kind) in walk.outputs.items():
-        if side == SHARED:
-            torch.sum(arguments[f"parts{number}"], 0, out=outs[number])
-        elif side != EDGE and work.hubs is not None:
-            parts = arguments[f"parts{number}"].view(-1, value.size)
-            reduce_rows(work.hubs, outs[number].view(-1, value.size), None, parts, mode=kind)
+    for out, partial_sums in totals:
+        torch.sum(partial_sums, 0, out=out)
+    while merged:
+        kind, out, parts = merged.pop()
+        second = merged.pop()[1:] if merged and merged[-1][0] == kind else ()
+        merge(work, kind, out, parts, *second)

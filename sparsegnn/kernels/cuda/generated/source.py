@@ -32,13 +32,18 @@ class Source:
         thresholds = [f"threshold{rate}" for rate in sorted(self._body.rates)]
         return ["size", *thresholds] if self.has_totals else thresholds
 
+    @property
+    def strides(self) -> list[str]:
+        """The other integer parameters."""
+        return [f"stride{slot}_{dim}" for slot, dim in sorted(self._body.strides)]
+
     def text(self, name: str) -> str:
         """The definition of the kernel."""
         body = self._body
         parameters = [
             *("segments", "indices", "order", *self._results, *self.unspecialized),
             *(f"x{slot}" for slot in sorted(body.slots)),
-            *(f"stride{slot}_{dim}" for slot, dim in sorted(body.strides)),
+            *self.strides,
             *(f"side{side}" for side in sorted(body.sides)),
             *(f"scalar{number}: tl.float64" for number in sorted(body.scalars)),
             "T: tl.constexpr",
