@@ -22,6 +22,7 @@ from sparsegnn.ops.nonzeros import make_dense
 from sparsegnn.ops.recorder import Recording, StandIn, Tape, can_record
 from sparsegnn.ops.recorder.operands import PLAIN_TYPES
 from sparsegnn.ops.sides import Sides
+from sparsegnn.pattern.comparing import open_call
 
 # A scope costs about 2 microseconds for each call of torch, which smaller inputs do not repay.
 _LEAST_ROWS = 1024
@@ -163,7 +164,10 @@ def _may_open_scope() -> bool:
 
 
 def in_scope(cls: type, name: str) -> Callable[..., Any]:
-    """The method `name` of `cls`, run in a `Scope` if an argument is large enough to gain."""
+    """The method `name` of `cls`, run in a `Scope` if an argument is large enough to gain.
+
+    The outermost of these calls is also the one within which a graph on a device is waited for once.
+    """
     owner: Any = next(base for base in cls.__mro__ if name in vars(base))
     own = vars(cls).get(name)  # else it is looked up on each call, since a class may be patched
 
@@ -171,12 +175,19 @@ def in_scope(cls: type, name: str) -> Callable[..., Any]:
         original = own or getattr(owner, name)
         if inside_compiled_call():
             return original(self, *args, **kwargs)
-        # A `forward` without arguments reads its graph from elsewhere.
-        is_large = _has_large((*args, *kwargs.values())) if args or kwargs else name == "forward"
-        if not (is_large and _may_open_scope()):
-            return original(self, *args, **kwargs)
-        with Scope(self.__dict__.get("_torch_masks", False)) as scope:
-            out = original(self, *args, **kwargs)
+        is_outermost = open_call.graphs is None
+        try:
+            if is_outermost:
+                open_call.graphs = {}
+            # A `forward` without arguments reads its graph from elsewhere.
+            is_large = _has_large((*args, *kwargs.values())) if args or kwargs else name == "forward"
+            if not (is_large and _may_open_scope()):
+                return original(self, *args, **kwargs)
+            with Scope(self.__dict__.get("_torch_masks", False)) as scope:
+                out = original(self, *args, **kwargs)
+        finally:
+            if is_outermost:
+                open_call.graphs = None
         note_steps(self, "forward" if name == "__call__" else name, dict(+scope.steps))
         return out
 

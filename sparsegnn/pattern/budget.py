@@ -28,10 +28,20 @@ _TENSOR_OVERHEAD = 1000  # bytes of Python and C++ objects, which are most of a 
 class Slot:
     """The cache's place for one graph. It lives as long as the user's tensor, and outlasts an eviction."""
 
-    __slots__ = ("__weakref__", "can_grow_unseen", "is_pinned", "is_regular", "reach", "ref", "structure")
+    __slots__ = (
+        "__weakref__",
+        "aliases",
+        "can_grow_unseen",
+        "is_pinned",
+        "is_regular",
+        "reach",
+        "ref",
+        "structure",
+    )
 
     def __init__(self) -> None:
         self.structure: Structure | None = None
+        self.aliases: tuple[Tensor, Tensor] | None = None  # see `cached_edges`
         self.ref = ref(self, ledger.dead.append)
         hash(self.ref)  # a dead reference can be looked up only if it was hashed in life
         self.is_pinned = False  # a module's own pattern, which is not the cache's to evict
@@ -57,6 +67,8 @@ class Ledger:
 
     def hit(self, slot: Slot) -> None:
         """Note the use of a filled slot other than the last."""
+        if slot.is_pinned:
+            return
         with self.lock:
             if slot.reach and not slot.is_regular:  # a use by the next layer says nothing about the next step
                 slot.is_regular = 4 * self._distance(slot) >= slot.reach
@@ -71,17 +83,18 @@ class Ledger:
     def fill(self, slot: Slot, structure: Structure) -> None:
         """Put a new structure in a slot, and evict what no longer fits."""
         with self.lock:
-            if slot.structure is None and slot.ref in self.recent:
+            key = slot.ref
+            if key in self.sizes:
+                self._forget(key)
+            elif slot.structure is None and key in self.recent:
                 # Twice, to leave room for a less frequent graph in between.
                 slot.reach = max(slot.reach, 2 * self._distance(slot))
-            self._forget(slot.ref)
-            self._forget_dead()
             slot.structure = structure
             if not slot.is_pinned:
-                self.sizes[slot.ref] = 0
+                self.sizes[key] = 0
                 self._advance(slot)
                 self._trim()
-                self.grown.add(slot.ref)
+                self.grown.add(key)
 
     def pin(self, slot: Slot) -> None:
         """Take a slot out of the budget for good."""
@@ -117,11 +130,12 @@ class Ledger:
                 slot.is_regular = False
 
     def _trim(self) -> None:
-        self._forget_dead()
+        while self.dead:
+            self._forget(self.dead.popleft())
         postponed = self.last in self.grown  # the graph in use is not charged, and is about to grow
         while self.grown:
             key = self.grown.pop()
-            if key != self.last:
+            if key is not self.last and key in self.sizes:
                 self._measure(key)
         if postponed and self.last is not None:
             self.grown.add(self.last)
@@ -150,13 +164,14 @@ class Ledger:
 
     def _measure(self, key: ref[Slot]) -> None:
         slot = key()
-        if slot is None or key not in self.sizes:
+        if slot is None:
             return
         storages = {}
         for item in contents(slot.structure):
-            if isinstance(item, Tensor) and item.layout is torch.strided:
-                storage = item.untyped_storage()
-                storages[storage] = storage.nbytes() + _TENSOR_OVERHEAD
+            if isinstance(item, Tensor):
+                if item.layout is torch.strided:
+                    storage = item.untyped_storage()
+                    storages[storage] = storage.nbytes() + _TENSOR_OVERHEAD
             elif isinstance(item, Memo):
                 item.on_growth = partial(self._note_growth, key)
             elif isinstance(item, MutableMapping):
@@ -178,15 +193,11 @@ class Ledger:
     def _forget(self, key: ref[Slot]) -> None:
         self.total -= self.sizes.pop(key, 0)
 
-    def _forget_dead(self) -> None:
-        while self.dead:
-            self._forget(self.dead.popleft())
-
     def _evict(self, key: ref[Slot]) -> None:
         self._forget(key)
         slot = key()
         if slot is not None:
-            slot.structure = None
+            slot.structure = slot.aliases = None
 
 
 ledger = Ledger()

@@ -17,7 +17,7 @@ from sparsegnn.compat import (
     under_functorch,
     unwrapped,
 )
-from sparsegnn.pattern.cache import cached, resolve
+from sparsegnn.pattern.cache import cached, cached_edges, resolve
 from sparsegnn.pattern.checking import checked
 from sparsegnn.pattern.structure import Structure, check_size
 from sparsegnn.pattern.traced import AnyStructure, Traced
@@ -136,8 +136,11 @@ def structure_of(pattern: Pattern) -> AnyStructure:
 
 def structure_of_edges(edge_index: Tensor, shape: tuple[int, int]) -> AnyStructure:
     """The cached structure of `edge_index`, with targets as rows."""
-    col, row = index_pairs("edge_index", edge_index).unbind()
-    return Traced(row, col, *shape) if tracing() or row.is_meta else cached(row, col, shape)
+    edge_index = index_pairs("edge_index", edge_index)
+    if tracing() or edge_index.is_meta:
+        col, row = edge_index.unbind()
+        return Traced(row, col, *shape)
+    return cached_edges(edge_index, shape)
 
 
 def structure_of_entries(row: Tensor, col: Tensor, shape: Sequence[int]) -> AnyStructure:

@@ -1,5 +1,7 @@
 """What only a real GPU can show: streams, graphs, synchronisation, repeatability and size."""
 
+import subprocess
+import sys
 from itertools import product
 
 import pytest
@@ -116,6 +118,17 @@ def test_capture_refuses_an_edge_index():
         torch.cuda.graph(torch.cuda.CUDAGraph()),
     ):
         Pattern.from_edge_index(edge_index, 9)
+
+
+def test_an_untracked_write_between_two_layers_fails_on_the_device():
+    script = """
+import torch, sparsegnn, torch_geometric.nn as pyg
+model, graph = sparsegnn.accelerate(pyg.GCN(4, 4, 2)).cuda(), torch.randint(1, 9, (2, 30), device="cuda")
+model.convs[0].register_forward_hook(lambda *_: (graph.data.zero_(), None)[1])
+print(model(torch.ones(9, 4, device="cuda"), graph).tolist())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode and "device-side assert" in done.stderr and not done.stdout.startswith("[["), done
 
 
 def test_each_replay_draws_new_dropout():

@@ -108,6 +108,7 @@ def test_a_launch_names_all_of_the_kernel_s_parameters():
         _normalize(tile, 1, rows=x, nnz=1, out=x, scores=x, stat=x)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile them for this GPU")
 @pytest.mark.parametrize("capability", [80, 90])
 def test_triton_kernels_compile(capability):
     script = Path(__file__).with_name("compile_triton.py")

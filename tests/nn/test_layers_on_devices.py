@@ -1,12 +1,14 @@
 """Layers off the CPU: on this machine's accelerator, or else on a simulated one."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import compiled_cases
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from device_checks import assert_as_on_the_cpu, never_waiting, simulated_run, with_gradients
+from device_checks import assert_as_on_the_cpu, never_waiting, simulated_run, simulation, with_gradients
 from device_checks import no_float64 as no_float64
 from layer_cases import OPTIONS, WIDTH, build, call, extras, messy_graph, takes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -99,3 +101,97 @@ def test_relational_layers(accelerator, name):
         return [x.detach() for x in tree_leaves(found)]
 
     assert_as_on_the_cpu(accelerator, compute)
+
+
+class Steps(torch.nn.Module):
+    """A model whose `forward` is given to it."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = pyg.SimpleConv()
+
+    def forward(self, steps):
+        return steps()
+
+
+triton_only = pytest.mark.parametrize("accelerator", ["triton"], indirect=True)
+
+
+@pytest.fixture
+def degrees(accelerator):
+    """A swapped model, and a function that runs its layer and returns that result and the right one."""
+    model, x = sparsegnn.accelerate(Steps()), torch.ones(NODES, 1, device=accelerator.device)
+
+    def run(edge_index):
+        return model.conv(x, edge_index), torch.zeros_like(x).index_add(0, edge_index[1], x[edge_index[0]])
+
+    return model, run
+
+
+def waits(accelerator, run, edge_index):
+    try:
+        with never_waiting(accelerator):
+            results = run(edge_index)
+    except RuntimeError as error:
+        assert "waits for the device" in str(error) or "synchronizing" in str(error)
+        return True
+    torch.testing.assert_close(*results)
+    return False
+
+
+@triton_only
+@pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
+def test_a_swapped_model_waits_once_for_each_graph(accelerator, degrees, mode):
+    (model, run), graphs = degrees, [messy_graph(edges=edges).to(accelerator.device) for edges in (20, 24)]
+
+    def steps():
+        assert all(waits(accelerator, run, graph) for graph in graphs)
+        for graph in graphs:
+            run(graph)
+        assert not any(waits(accelerator, run, graph) for graph in graphs)
+        assert not model(lambda: waits(accelerator, run, graphs[0]))
+        raise KeyError
+
+    for _ in ("new", "cached"):
+        with mode(), pytest.raises(KeyError):
+            model(steps)
+    assert waits(accelerator, run, graphs[0])
+
+
+@triton_only
+def test_another_thread_is_outside_the_call(accelerator, degrees):
+    (model, run), graph = degrees, messy_graph(edges=20).to(accelerator.device)
+
+    def elsewhere():
+        with sparsegnn.use_backend("triton"):
+            return waits(accelerator, run, graph)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert model(lambda: (run(graph), pool.submit(elsewhere).result())[1])
+
+
+@triton_only
+@pytest.mark.parametrize("case", ["in_place", "inference", "data", "strides"])
+def test_a_graph_may_change_between_two_layers(accelerator, degrees, case):
+    model, run = degrees
+
+    def steps():
+        graph = torch.arange(40, device=accelerator.device).view(2, 20) % 7
+        if case == "strides":  # of the same addresses and sizes
+            return run(graph[:, :10]), run(graph[:, ::2])
+        first = run(graph.data if case == "data" else graph)
+        graph[1].fill_(3)
+        return first, run(graph.data if case == "data" else graph)
+
+    with torch.inference_mode(case == "inference"):
+        for results in model(steps):
+            torch.testing.assert_close(*results)
+
+
+@triton_only
+@pytest.mark.skipif(not simulation, reason="a failed assertion ends all work on a GPU; see test_gpu.py")
+def test_an_untracked_write_between_two_layers_is_an_error(accelerator, degrees):
+    (model, run), graph = degrees, messy_graph(edges=20).to(accelerator.device)
+    with pytest.raises(RuntimeError, match="changed between two layers"):
+        model(lambda: (run(graph), graph.data.zero_(), run(graph)))
+    torch.testing.assert_close(*run(graph))

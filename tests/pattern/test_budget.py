@@ -146,6 +146,21 @@ def test_clearing_spares_patterns_and_pending_backward_passes(built):
     assert x.grad[:, 0].tolist() == first[0].bincount(minlength=NODES).tolist()
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_hits_see_every_write_and_keep_no_memory_alive(built, dtype):
+    edge_index = torch.randint(NODES - 1, (2, 50), dtype=dtype)
+    for side in (0, 1, 0):
+        for _ in range(3):
+            pattern = Pattern.from_edge_index(edge_index, NODES)
+            assert torch.equal(torch.stack([pattern.col, pattern.row]).to(dtype), edge_index)
+        assert cache.cached(edge_index[1], edge_index[0], (NODES, NODES)) is pattern.structure
+        edge_index.numpy()[side, -1] ^= 1
+    assert len(built) == 3
+    memory = weakref.ref(edge_index.untyped_storage())
+    del edge_index, pattern
+    assert memory() is None and all(memo() is None for memo in built)
+
+
 def test_a_refused_graph_leaves_the_cache_usable(built):
     with pytest.raises(IndexError):
         Pattern.from_edge_index(torch.tensor([[0], [NODES]]), NODES)

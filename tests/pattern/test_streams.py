@@ -14,8 +14,8 @@ class Stream:
     def __init__(self):
         self.events, self.awaited = [], []
 
-    def record_event(self):
-        self.events.append(SimpleNamespace(query=lambda: False, stream=self))
+    def record_event(self, event=None):
+        self.events.append(SimpleNamespace(stream=self))
         return self.events[-1]
 
     def wait_event(self, event):
@@ -29,6 +29,7 @@ def device(monkeypatch):
     for module in streams, structure:
         monkeypatch.setattr(module, "has_streams", lambda x: True)
     monkeypatch.setattr(streams, "current_stream", lambda device: state.current)
+    monkeypatch.setattr(streams, "stream_handle", lambda device: id(state.current))
     monkeypatch.setattr(
         torch.Tensor, "record_stream", lambda x, stream: state.recorded[x.untyped_storage()].append(stream)
     )
@@ -72,3 +73,15 @@ def test_what_one_stream_derives_later_is_recorded_for_the_other(device):
     second, device.current = device.current, first
     plain.derived("results", dict)
     assert is_recorded(device, first, result) and second.events[0] in first.awaited
+
+
+def test_a_stream_waits_once_for_each_build_of_another(device):
+    plain = Pattern(*torch.randint(9, (2, 40)), (9, 9)).structure
+    first, second = device.current, Stream()
+    for builds in (1, 2):
+        device.current = first
+        plain.derived(builds, lambda: torch.ones(3))
+        device.current = second
+        plain.on_this_stream().on_this_stream()
+        assert len(second.awaited) == builds and second.awaited[-1] is first.events[-1]
+    assert not first.awaited
