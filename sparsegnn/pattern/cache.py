@@ -136,7 +136,7 @@ def _slot(memory: object, key: tuple[int, ...]) -> Slot:
     if found is not None and len(slots) == 1:
         return found
     with ledger.lock:
-        slot = slots[key] = slots.pop(key, None) or Slot()
+        slot = slots[key] = slots.pop(key) if key in slots else Slot()
         if len(slots) > _PER_STORAGE:
             del slots[next(iter(slots))]
     return slot

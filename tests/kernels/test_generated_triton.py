@@ -299,6 +299,7 @@ def test_which_programs_are_generated(formula, expected):
     assert BACKEND.generates(program) is expected and BACKEND.generates(backward) is expected
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile them for this GPU")
 def test_typical_kernels_compile_under_the_same_names_in_every_process():
     names = []
     for capability in "80", "90":
