@@ -291,6 +291,7 @@ class TestKernels:
         (lambda b: weighted(b, 4097), False),  # its derivative sums over the features
         (lambda b: narrow_map(b, 128, 128), False),
         (lambda b: narrow_map(b, 40, 8, "max"), False),
+        (lambda b: [Output(e.apply("detach", narrow_map(b, 40, 8)[0].value), 0, "max")], True),
     ],
 )
 def test_which_programs_are_generated(formula, expected):

@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,9 +17,12 @@ from sparsegnn.pattern import Structure
 
 pytest.importorskip("triton")
 
-from sparsegnn.kernels.cuda import BACKEND, indices
+import triton
+import triton.language as tl
+
+from sparsegnn.kernels.cuda import BACKEND, indices, launchers
 from sparsegnn.kernels.cuda.pairs import _normalize
-from sparsegnn.kernels.cuda.tiles import MAX_WALKERS, tile_for
+from sparsegnn.kernels.cuda.tiles import FLAT, MAX_WALKERS, tile_for
 from sparsegnn.kernels.cuda.work import SHORTEST_CUT, work_of
 
 triton_only = pytest.mark.parametrize("backend", ["triton"], indirect=True)
@@ -106,6 +111,54 @@ def test_a_launch_names_all_of_the_kernel_s_parameters():
     tile, x = tile_for("entries", 1, 1, 4), torch.ones(1, 1)
     with pytest.raises(TypeError, match=r"_normalize.*'stat'"):
         _normalize(tile, 1, rows=x, nnz=1, out=x, scores=x, stat=x)
+
+
+def test_a_launch_is_replayed_only_where_triton_would_pick_the_same_kernel(monkeypatch):
+    dispatched, replayed = [], []
+
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+
+        def get_device(self):
+            return 0
+
+    class Kernel:
+        def __getitem__(self, grid):
+            return self.run
+
+        def run(self, *arguments, **options):
+            dispatched.append(arguments)
+            return SimpleNamespace(
+                run=lambda *given: replayed.append(given),
+                function=len(dispatched),
+                packed_metadata="metadata",
+            )
+
+    def function(x, y, size, stride, scale: tl.float64, MODE: tl.constexpr, T: tl.constexpr): ...
+
+    monkeypatch.setattr(triton, "jit", lambda function, do_not_specialize: Kernel())
+    monkeypatch.setattr(torch.cuda, "device_of", nullcontext)
+    for name, value in {
+        "INTERPRETED": False,
+        "current_gpu": lambda: 0,
+        "stream_handle": lambda _: 77,
+    }.items():
+        monkeypatch.setattr(launchers, name, value)
+    launch, x = (
+        launchers.launcher(function, sizes=["size"], strides=["stride"]),
+        torch.ones(9).as_subclass(OnGpu),
+    )
+    usual = {"x": x, "y": None, "size": 1, "stride": 3, "scale": 0.5, "MODE": "sum"}
+    changes = [
+        {}, {"y": x}, {"y": x[1:]}, {"x": x[1:]}, {"x": x.double()}, {"size": 2**31},
+        {"stride": 1}, {"stride": 16}, {"stride": 2**31 + 1}, {"MODE": "max"},
+    ]  # fmt: skip
+    for change in 2 * changes:
+        launch(FLAT, 1, **usual | change)
+    assert [given[4] for given in replayed] == list(range(1, len(changes) + 1))
+    launch(FLAT, FLAT.walkers + 1, **usual | {"x": x[4:], "size": 16, "stride": 5, "scale": 2.0})
+    head, arguments = (2, 1, 1, 77, 1, "metadata", None, None, None), (None, 16, 5, 2.0, "sum", FLAT)
+    assert replayed[-1] == (*head, x[4:].data_ptr(), *arguments) and len(dispatched) == len(changes)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile them for this GPU")

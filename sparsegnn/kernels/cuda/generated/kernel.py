@@ -13,7 +13,7 @@ from sparsegnn.formula import Program
 from sparsegnn.kernels.cuda import blocks, scores
 from sparsegnn.kernels.cuda.generated.body import Body
 from sparsegnn.kernels.cuda.generated.layout import Layout
-from sparsegnn.kernels.cuda.generated.passes import passes_of
+from sparsegnn.kernels.cuda.generated.passes import compared, passes_of
 from sparsegnn.kernels.cuda.generated.source import Source
 from sparsegnn.kernels.cuda.launchers import Launcher, launcher
 from sparsegnn.kernels.cuda.tiles import Tile
@@ -37,7 +37,7 @@ class Kernel(NamedTuple):
 def kernels_of(program: Program, double: bool, strided: frozenset[int]) -> tuple[Kernel, ...]:
     """The kernels that together compute the outputs. Triton compiles each on its first launch."""
     # Whether a product is fused with a sum depends on its other uses, which differ in a derivative.
-    is_compared = any(output.kind != "sum" for output in program.origin.outputs)
+    is_compared = bool(compared(program.origin))
     kernels = []
     for walk in passes_of(program, double):
         body = Body(walk, strided)

@@ -42,13 +42,18 @@ def passes_of(program: Program, double: bool) -> list[Pass]:
     return [Pass(side, own, double, ordered) for side, own in by_side.items()]
 
 
+def compared(origin: Program) -> list[Output]:
+    """The maxima and minima whose derivative must find the same bits again. A softmax's, detached, has none."""
+    return [output for output in origin.outputs if output.kind != "sum" and output.value.op != "detach"]
+
+
 def ordered_sums(origin: Program, double: bool) -> frozenset[Expr]:
-    """The feature sums under a maximum or minimum, whose derivative must find the same bits again.
+    """The feature sums under the outputs that are `compared`.
 
     They are added term by term, since the order of `tl.sum` depends on a kernel's layout.
     """
-    outputs = not_empty(origin.lowered(double)).values()
-    return frozenset(node for node in nodes(x.value for x in outputs if x.kind != "sum") if node.op == "sum")
+    outputs = not_empty(Program(compared(origin)).lowered(double)).values()
+    return frozenset(node for node in nodes(x.value for x in outputs) if node.op == "sum")
 
 
 def not_empty(program: Program) -> dict[int, Output]:

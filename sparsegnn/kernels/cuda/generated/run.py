@@ -1,6 +1,7 @@
 """Launching the kernels of a program."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -87,6 +88,7 @@ def _run(kernel: Kernel, sides: Sequence[Entries], outs: Sequence[Tensor], argum
 
     for out, partial_sums in totals:
         torch.sum(partial_sums, 0, out=out)
+    merged.sort(key=itemgetter(0))  # two results of one kind share a launch
     while merged:
         kind, out, parts = merged.pop()
         second = merged.pop()[1:] if merged and merged[-1][0] == kind else ()
