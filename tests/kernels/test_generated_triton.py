@@ -94,11 +94,9 @@ def sides(device):
 @pytest.fixture
 def launches(monkeypatch):
     """The generated kernels that were launched."""
-    launched, launch = [], run.launch
+    launched, original = [], run._run
     monkeypatch.setattr(
-        run,
-        "launch",
-        lambda kernel, *args, **named: (launched.append(kernel), launch(kernel, *args, **named)),
+        run, "_run", lambda kernel, *args: (launched.append(kernel.launch), original(kernel, *args))
     )
     return launched
 
@@ -293,6 +291,7 @@ class TestKernels:
         (lambda b: weighted(b, 4097), False),  # its derivative sums over the features
         (lambda b: narrow_map(b, 128, 128), False),
         (lambda b: narrow_map(b, 40, 8, "max"), False),
+        (lambda b: [Output(e.apply("detach", narrow_map(b, 40, 8)[0].value), 0, "max")], True),
     ],
 )
 def test_which_programs_are_generated(formula, expected):
@@ -301,6 +300,7 @@ def test_which_programs_are_generated(formula, expected):
     assert BACKEND.generates(program) is expected and BACKEND.generates(backward) is expected
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile them for this GPU")
 def test_typical_kernels_compile_under_the_same_names_in_every_process():
     names = []
     for capability in "80", "90":

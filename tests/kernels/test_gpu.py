@@ -1,5 +1,9 @@
 """What only a real GPU can show: streams, graphs, synchronisation, repeatability and size."""
 
+import subprocess
+import sys
+from itertools import product
+
 import pytest
 import torch
 from oracles import OPERATORS, random_pattern
@@ -54,6 +58,28 @@ def test_runs_give_the_same_bits(name):
         assert_same(step(name, fresh(pattern), x, w), first)
 
 
+def test_a_launch_is_replayed_only_for_its_own_kind_of_call():
+    pattern, _, w = problem(50, 900)
+    for dtype, offset, values in 2 * list(product([torch.float32, torch.float64], [0, 1], [w[:, 0], None])):
+        x = torch.randn(50 * 8 + 1, dtype=dtype, device="cuda")[offset:][: 50 * 8].view(50, 8)
+        values = None if values is None else values.to(dtype)
+        ours = ops.spmm(pattern, values, x)
+        with sparsegnn.use_backend("reference"):
+            torch.testing.assert_close(ours, ops.spmm(pattern, values, x), rtol=1e-4, atol=1e-4)
+
+
+def test_a_profiler_of_triton_s_sees_every_launch():
+    hooks, seen = pytest.importorskip("triton").knobs.runtime.launch_enter_hook, []
+    pattern, x, w = problem(50, 900)
+    ops.spmm(pattern, w, x)
+    hooks.add(seen.append)
+    try:
+        ops.spmm(pattern, w, x)
+    finally:
+        hooks.remove(seen.append)
+    assert [launch.get()["name"] for launch in seen] == ["_reduce_rows", "_merge"]
+
+
 @each_operator
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_nothing_synchronises_even_on_first_use(name):
@@ -92,6 +118,17 @@ def test_capture_refuses_an_edge_index():
         torch.cuda.graph(torch.cuda.CUDAGraph()),
     ):
         Pattern.from_edge_index(edge_index, 9)
+
+
+def test_an_untracked_write_between_two_layers_fails_on_the_device():
+    script = """
+import torch, sparsegnn, torch_geometric.nn as pyg
+model, graph = sparsegnn.accelerate(pyg.GCN(4, 4, 2)).cuda(), torch.randint(1, 9, (2, 30), device="cuda")
+model.convs[0].register_forward_hook(lambda *_: (graph.data.zero_(), None)[1])
+print(model(torch.ones(9, 4, device="cuda"), graph).tolist())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode and "device-side assert" in done.stderr and not done.stdout.startswith("[["), done
 
 
 def test_each_replay_draws_new_dropout():
