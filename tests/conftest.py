@@ -25,6 +25,8 @@ KERNELS = [
     "convolve_backward",
     "extremum",
     "edge_softmax",
+    "head_dots",
+    "head_dots_backward",
     "attention",
     "attention_backward",
     "evaluate",

@@ -13,6 +13,7 @@ Callers have checked all shapes, dtypes and devices. Tensors may have any stride
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import reduce
 from types import ModuleType
 from typing import Any
 
@@ -320,6 +321,18 @@ class Backend(ABC):
     # `bias` is [E] or [E, H]. `seed` is an int64 scalar on the device, or None for no dropout.
     # `stats` is [N, 2, H]: each row's top score (at least finfo.min), and its sum of exp(score - top).
     # A score of +inf or NaN makes that sum NaN, and with it every weight of its row and head.
+
+    def head_dots(self, entries: Entries, x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
+        """GAT's scores [N, H] of the features x [N, H, F], for each of one or two coefficient `vectors` [1, H, F]."""
+        return tuple((x * vector).sum(-1) for vector in vectors)
+
+    def head_dots_backward(
+        self, x: Tensor, vectors: Sequence[Tensor], grads: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        """The gradients of `head_dots` for x and for each vector."""
+        columns = [grad.unsqueeze(-1) for grad in grads]
+        d_x = reduce(torch.add, map(torch.mul, columns, vectors))
+        return d_x.to(x.dtype), *((column * x).sum(0, keepdim=True) for column in columns)
 
     @abstractmethod
     def gatv2_scores(self, entries: Entries, a: Tensor, b: Tensor, att: Tensor, slope: float) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from sparsegnn.compat import autocast_dtype, without_autocast
 from sparsegnn.kernels import CPU, host_backend
 from sparsegnn.kernels.host import WIDEST_HEAD, Projection
+from sparsegnn.kernels.reference import DIFFERENTIABLE
 from sparsegnn.ops.checks import WIDE_FLOATS, are_plain
 from sparsegnn.ops.routing import Maybe, differentiable, needs_plain_torch, on_cpu_kernels
 from sparsegnn.pattern import AnyStructure
@@ -92,15 +93,17 @@ def _in_torch(
 ) -> list[Any]:
     """`HostBackend.project_backward`, with derivatives."""
     count = len(how.shapes)
-    mapped, d_dots = list(grads[:count]), [grad.unsqueeze(-1) for grad in grads[count:]]
-    for d_dot, vector in zip(d_dots, vectors, strict=True):
-        mapped[0] = mapped[0] + d_dot * vector
+    mapped = list(grads[:count])
+    d_vectors: Sequence[Tensor] = ()
+    if vectors:
+        d_v, *d_vectors = DIFFERENTIABLE.head_dots_backward(v, vectors, grads[count:])
+        mapped[0] = mapped[0] + d_v
     flat = [grad.reshape(grad.shape[0], width) for grad, width in zip(mapped, how.widths, strict=True)]
     return [
         sum(grad @ weight for grad, weight in zip(flat, weights, strict=True)) if needs[0] else None,
         *(None if x is None else grad.T @ x for grad in flat),
         *(grad.sum(0) if need else None for grad, need in zip(flat, needs[1 + count :], strict=False)),
-        *((d_dot * v).sum(0, keepdim=True) for d_dot in d_dots),
+        *d_vectors,
     ]
 
 

@@ -1,19 +1,20 @@
 """Attention scores and weights as per-entry tensors."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparsegnn.compat import tracing, under_functorch
-from sparsegnn.kernels import like_entries, sum_dtype
+from sparsegnn.compat import tracing
+from sparsegnn.kernels import backend_named, chosen, like_entries, sum_dtype
 from sparsegnn.kernels.reference import DIFFERENTIABLE
-from sparsegnn.ops.checks import alike, cast, check, coefficients
-from sparsegnn.ops.routing import Needs, Operator, regraphed
+from sparsegnn.ops.checks import FLOATS, alike, are_plain, cast, check, coefficients
+from sparsegnn.ops.routing import EagerOperator, Maybe, Needs, Operator, regraphed
 from sparsegnn.ops.spmm import scaled_sddmm, spread_rows, sum_rows
-from sparsegnn.pattern import AnyStructure, Pattern, Structure, structure_of
+from sparsegnn.pattern import AnyStructure, Pattern, structure_of
 
-_LEAST_FOR_SDDMM = 1 << 16  # numbers
+_LEAST_FOR_KERNEL = 1 << 12  # numbers
 
 
 def edge_softmax(pattern: Pattern, scores: Tensor) -> Tensor:
@@ -118,21 +119,28 @@ def scores_of(structure: AnyStructure, score: Score, edge_keys: Tensor | None = 
 
 
 def head_dots(graph: AnyStructure, x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
-    """The dot products [N, H] of the features x [N, H, F] of a `graph`'s nodes with each of `vectors` [1, H, F].
+    """The dot products [N, H] of the features x [N, H, F] of a `graph`'s nodes with one or two `vectors` [1, H, F].
 
-    On the CPU that is an SDDMM on a full N x len(vectors) pattern, which is three times as fast as torch.
     One block-diagonal product would be as fast, but would leak a head's inf or NaN into the others.
     """
-    if tracing() or under_functorch() or not x.is_cpu or x.numel() < _LEAST_FOR_SDDMM:
-        return tuple((x * vector).sum(-1) for vector in vectors)
-    shape = len(x), len(vectors)
+    fits = (
+        not tracing()
+        and x.dim() == 3
+        and x.numel() >= _LEAST_FOR_KERNEL
+        and x.dtype in FLOATS
+        and are_plain(x.dtype, graph.device, x)
+        and are_plain(sum_dtype(x.dtype), graph.device, *vectors)
+        and all(vector.shape == (1, *x.shape[1:]) for vector in vectors)
+    )
+    return _HEAD_DOTS.apply(graph, x, *vectors) if fits else DIFFERENTIABLE.head_dots(graph, x, *vectors)  # type: ignore[arg-type]
 
-    def build() -> Structure:
-        row, col = (torch.arange(size, dtype=torch.int32, device=x.device) for size in shape)
-        return Structure.of(row[:, None].expand(shape).flatten(), col.repeat(len(x)), shape)
 
-    dots = scaled_sddmm(graph.derived(("full", shape), build), x, cast(torch.cat(vectors), x.dtype))
-    return dots.unflatten(0, shape).unbind(1)
+def _head_dots_backward(
+    graph: AnyStructure, needs: Needs, grads: Sequence[Maybe], x: Tensor, *vectors: Tensor
+) -> tuple[Tensor, ...]:
+    filled = [vectors[0].new_zeros(x.shape[:2]) if grad is None else grad for grad in grads]
+    backend = DIFFERENTIABLE if torch.is_grad_enabled() else backend_named(chosen.name, x.device)
+    return backend.head_dots_backward(x, vectors, filled)
 
 
 def _softmax_backward(structure: AnyStructure, needs: Needs, grad: Tensor, weights: Tensor) -> tuple[Tensor]:
@@ -152,6 +160,7 @@ def _gatv2_backward(
     return *regraphed(scores, (a, b, att), needs[:3], grad), None
 
 
+_HEAD_DOTS = EagerOperator("head_dots", keep=lambda needs, dots, *given: given, backward=_head_dots_backward)
 SOFTMAX = Operator(
     "edge_softmax",
     "Tensor scores) -> Tensor",

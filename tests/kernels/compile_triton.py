@@ -52,6 +52,8 @@ def hand_written():
     BACKEND.gated_sddmm(entries, x, x, values, x, x, False)
     BACKEND.gatv2_scores(entries, x.bfloat16(), x.bfloat16(), x[0], 0.2)
     BACKEND.gatv2_slopes(entries, values, x, x, 0.2)
+    BACKEND.head_dots(entries, x.half(), x[:1], x[:1])
+    BACKEND.head_dots_backward(x, [x[:1], x[:1]], [x[..., 0], x[..., 0]])
     BACKEND.edge_softmax(entries, values)
     for given in [
         ("dot", x.bfloat16(), x.bfloat16(), x.bfloat16(), None, 0.2, values[:, 0]),

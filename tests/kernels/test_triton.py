@@ -172,5 +172,5 @@ def test_triton_kernels_compile(capability):
     assert done.returncode == 0 and "triton/" not in done.stderr, done.stderr  # nor any warning from it
     assert set(done.stdout.split()) == {
         "_reduce_rows", "_reduce_pairs", "_normalize", "_attend", "_by_rows", "_by_columns", "_store_zero",
-        "_merge", "_cut_rows", "_copy", "_compare", "_compress",
+        "_merge", "_cut_rows", "_copy", "_compare", "_compress", "_head_dots", "_head_dots_backward",
     }  # fmt: skip

@@ -1,5 +1,6 @@
 """The kernel interface on the CPU: allocate results, pick tiles, launch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -28,7 +29,7 @@ from sparsegnn.kernels.cpu.runtime.threads import Grid, blocks_for
 from sparsegnn.kernels.cpu.templates.rows import over_rows, plan
 from sparsegnn.kernels.cpu.value_cache import in_csr_order
 from sparsegnn.kernels.entries import Copied, Entries
-from sparsegnn.kernels.host import HostBackend
+from sparsegnn.kernels.host import WIDEST_HEAD, HostBackend
 from sparsegnn.kernels.results import empty, like_entries, like_rows
 from sparsegnn.kernels.typed import TypedEntries
 
@@ -37,6 +38,10 @@ Maybe = Tensor | None
 
 def _row_shape(x: Tensor) -> tuple[int, ...]:
     return tuple(x.shape[1:])
+
+
+def _has_short_heads(x: Tensor) -> bool:
+    return x.shape[2] <= WIDEST_HEAD and x.dtype is sum_dtype(x.dtype)
 
 
 class Cpu(CpuAlgebra, HostBackend):
@@ -224,6 +229,15 @@ class Cpu(CpuAlgebra, HostBackend):
     ) -> Tensor:
         program = programs.gated_sddmm(_row_shape(a), gate_values is not None, flipped)
         return self._evaluate_one(entries, program, a, b, gate_values, own, other)
+
+    def head_dots(self, entries: Entries, x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
+        return projection.dots(x, vectors) if _has_short_heads(x) else super().head_dots(entries, x, *vectors)
+
+    def head_dots_backward(
+        self, x: Tensor, vectors: Sequence[Tensor], grads: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        fused = projection.dots_backward if _has_short_heads(x) else super().head_dots_backward
+        return fused(x, vectors, grads)
 
     def gatv2_scores(self, entries: Entries, a: Tensor, b: Tensor, att: Tensor, slope: float) -> Tensor:
         return self._evaluate_one(entries, programs.gatv2_scores(_row_shape(a)), a, b, att, scalar=slope)

@@ -26,9 +26,29 @@ from sparsegnn.kernels.results import empty
 Maybe = Tensor | None
 
 
-def _head_shape(how: Projection, dtype: torch.dtype) -> tuple[int, int, int]:
-    heads, width = how.shapes[0]
-    return heads, heads_per_tile(heads, width, dtype), width
+def _scoring(shape: Sequence[int], vectors: int, dtype: torch.dtype) -> list[Stage]:
+    """The dot products of "out0", whose rows have that shape."""
+    heads, width = shape
+    kernel = head_dots.forward(heads, heads_per_tile(heads, width, dtype), width)
+    return [stage(kernel, dots=f"dots{k}", v="out0", vector=f"vector{k}") for k in range(vectors)]
+
+
+def _scoring_backward(shape: Sequence[int], vectors: int, dtype: torch.dtype, total: Source) -> list[Stage]:
+    """total = "grad0" + what the dot products add to the gradient of "v"; and the vectors' gradients."""
+    heads, width = shape
+    kernel = head_dots.backward(heads, heads_per_tile(heads, width, dtype), width)
+    return [
+        stage(
+            kernel, total=total, d_v=total if k else "grad0", v="v",
+            d_vector=f"d_vector{k}", d_dots=f"d_dots{k}", vector=f"vector{k}",
+        )
+        for k in range(vectors)
+    ]  # fmt: skip
+
+
+@cache
+def _dots(shape: Sequence[int], vectors: int, dtype: torch.dtype) -> tuple[Chain, Chain]:
+    return Chain(*_scoring(shape, vectors, dtype)), Chain(*_scoring_backward(shape, vectors, dtype, "d_v"))
 
 
 @cache
@@ -36,10 +56,8 @@ def _forward(how: Projection, dtype: torch.dtype) -> Chain:
     stages: list[Stage] = []
     for k, width in enumerate(how.widths):
         stages += multiply(dtype, how.inner, width, f"out{k}", "x", f"weight{k}", addend=f"bias{k}")
-    for k in range(how.vectors):
-        stages.append(
-            stage(head_dots.forward(*_head_shape(how, dtype)), dots=f"dots{k}", v="out0", vector=f"vector{k}")
-        )
+    if how.vectors:
+        stages += _scoring(how.shapes[0], how.vectors, dtype)
     return Chain(*stages, dtype=dtype)
 
 
@@ -47,15 +65,9 @@ def _forward(how: Projection, dtype: torch.dtype) -> Chain:
 def _backward(how: Projection, dtype: torch.dtype) -> Chain:
     stages: list[Stage] = []
     grads: list[Source] = [f"grad{k}" for k in range(len(how.widths))]
-    for k in range(how.vectors):
-        total, own = (
-            Scratch("total", how.widths[0]),
-            {name: f"{name}{k}" for name in ("d_vector", "d_dots", "vector")},
-        )
-        stages.append(
-            stage(head_dots.backward(*_head_shape(how, dtype)), total=total, d_v=grads[0], v="v", **own)
-        )
-        grads[0] = total
+    if how.vectors:
+        grads[0] = Scratch("total", how.widths[0])
+        stages += _scoring_backward(how.shapes[0], how.vectors, dtype, grads[0])
     for k, (width, grad) in enumerate(zip(how.widths, grads, strict=True)):
         earlier: dict[str, Any] = {"addend": "d_x", "addend_stride": how.inner} if k else {}
         stages += multiply(dtype, width, how.inner, "d_x", grad, f"weight{k}", **earlier)
@@ -122,3 +134,24 @@ def project_backward(
         arguments["v"] = v
     _backward(how, dtype).launch(grid, x=x, d_x=d_x, **arguments)
     return [d_x, *added_up(grid, *parts, *d_vectors)]
+
+
+def dots(x: Tensor, vectors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """See `Backend.head_dots`."""
+    rows, heads, width = x.shape
+    results = [empty((rows, heads), x.dtype) for _ in vectors]
+    _dots((heads, width), len(vectors), x.dtype)[0].launch(
+        grid_of_rows(rows, 4, heads * width), out0=x, **_numbered(dots=results, vector=vectors)
+    )
+    return tuple(results)
+
+
+def dots_backward(x: Tensor, vectors: Sequence[Tensor], grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """See `Backend.head_dots_backward`."""
+    rows, heads, width = x.shape
+    grid, d_v = grid_of_parts(rows, 4, heads * width, 1), empty(x.shape, x.dtype)
+    parts = [zeroed_parts(grid, vector.shape, x.dtype) for vector in vectors]
+    _dots((heads, width), len(vectors), x.dtype)[1].launch(
+        grid, d_v=d_v, v=x, **_numbered(d_vector=parts, d_dots=grads, vector=vectors)
+    )
+    return d_v, *added_up(grid, *parts)  # type: ignore[arg-type]

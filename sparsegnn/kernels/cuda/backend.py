@@ -1,12 +1,14 @@
 """`Backend` in terms of the Triton kernels."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from sparsegnn.compat.devices import assert_on_device
 from sparsegnn.formula import Program
 from sparsegnn.kernels.backend import Backend, sum_dtype
-from sparsegnn.kernels.cuda import generated, indices, probe
+from sparsegnn.kernels.cuda import generated, head_dots, indices, probe
 from sparsegnn.kernels.cuda.attention import attend
 from sparsegnn.kernels.cuda.attention_backward import attend_backward
 from sparsegnn.kernels.cuda.blocks import INTERPRETED
@@ -125,6 +127,15 @@ class Triton(Backend):
         flipped: bool,
     ) -> Tensor:
         return reduce_pairs(entries, a, b, own=own, other=other, gate_values=gate_values, flipped=flipped)
+
+    def head_dots(self, entries: Entries, x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
+        return head_dots.head_dots(x, vectors) if _fusable(x) else super().head_dots(entries, x, *vectors)
+
+    def head_dots_backward(
+        self, x: Tensor, vectors: Sequence[Tensor], grads: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        fused = head_dots.head_dots_backward if _fusable(x) else super().head_dots_backward
+        return fused(x, vectors, grads)
 
     def gatv2_scores(self, entries: Entries, a: Tensor, b: Tensor, att: Tensor, slope: float) -> Tensor:
         return reduce_pairs(entries, a, b, att=att, slope=slope)

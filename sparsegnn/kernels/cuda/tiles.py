@@ -19,6 +19,7 @@ SETTINGS = {
     "merge": (4, 8, 1),
     "attention": (4, 4, 1),
     "gradient": (4, 2, 1),
+    "nodes": (4, 8, 1),
 }
 
 

@@ -5,7 +5,7 @@ from typing import no_type_check
 
 from sparsegnn.kernels.cpu.runtime.abi import Floats
 from sparsegnn.kernels.cpu.runtime.kernel import kernel_factory
-from sparsegnn.kernels.cpu.simd.vector import fma, head_sums, load, store, zeros
+from sparsegnn.kernels.cpu.simd.vector import fma, head_sums, load, load_or, store, zeros
 
 
 # fmt: off
@@ -30,15 +30,15 @@ def backward(heads: int, tile_heads: int, width: int) -> Callable[..., None]:
     """total = d_v + what `d_dots` adds to it, and d_vector[block] += their products with v."""
 
     def kernel(
-        block: int, first: int, last: int, total: Floats, d_v: Floats, d_vector: Floats, d_dots: Floats, v: Floats,
-        vector: Floats,
+        block: int, first: int, last: int, total: Floats, d_v: Floats | None, d_vector: Floats, d_dots: Floats,
+        v: Floats, vector: Floats,
     ) -> None:
         tile, per_head = zeros(v, tile_heads, width), zeros(v, tile_heads, 1)
         for head in range(0, heads, tile_heads):
             sums = tile
             for row in range(first, last):
                 place, d_dot = (row * heads + head) * width, load(d_dots, row * heads + head, per_head)
-                store(total, place, fma(d_dot, load(vector, head * width, tile), load(d_v, place, tile)))
+                store(total, place, fma(d_dot, load(vector, head * width, tile), load_or(d_v, place, tile, tile)))
                 sums = fma(d_dot, load(v, place, tile), sums)
             place = (block * heads + head) * width
             store(d_vector, place, load(d_vector, place, tile) + sums)
