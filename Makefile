@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 READY := .venv/.ready
 
@@ -7,9 +7,10 @@ READY := .venv/.ready
 run: $(READY)
 	$(BIN)/sparsegnn train
 
-# One thread for each of the test processes; tests of threading set their own count.
+# One thread for each of the test processes; tests of threading set their own count. Many tests start a
+# process, which without bytecode files would compile the package again.
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -25,9 +26,10 @@ gpu: $(READY)
 
 setup: $(READY)
 
-$(READY): pyproject.toml requirements-dev.txt
-	$(PYTHON) -m venv .venv
+$(READY): pyproject.toml requirements-dev.txt .python-version
+	$(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
-	@# CUDA builds of torch bring their own Triton. Beside a CPU build, its interpreter tests the GPU kernels.
-	[ "$$(uname)" != Linux ] || $(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install --quiet triton==3.6.0
+	@# DGL is a peer and an oracle. Its last wheel is tagged for Python 3.11, and runs on later ones through ctypes.
+	$(BIN)/pip install --quiet --no-deps --only-binary :all: --python-version 3.11 dgl==1.1.3 \
+	  --target "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')" || echo "Going on without DGL"
 	touch $@

@@ -1,5 +1,6 @@
 """Fast graph neural network layers for PyTorch."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +43,11 @@ _HOMES = {
     "restore": "nn",
     "use_backend": "kernels",
 }
+
+if sys.version_info >= (3, 15):
+    from sparsegnn import imports, pyg_types
+
+    imports.after_import("torch_geometric", pyg_types.mend)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 from collections import Counter
 from importlib.util import find_spec
@@ -8,6 +9,9 @@ import torch
 
 import sparsegnn
 from sparsegnn.kernels import backend_named
+
+# From Python 3.14 a loader's workers come from a fork server. Without this, each would import torch and PyG anew.
+multiprocessing.set_forkserver_preload(["sparsegnn.data.loader"])
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

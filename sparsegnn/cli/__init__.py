@@ -46,6 +46,7 @@ def main(arguments: list[str] | None = None) -> None:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             warnings.simplefilter("ignore", ResultWarning)  # the commands print these themselves
+            warnings.filterwarnings("ignore", module=r"torch\.jit\.")  # importing PyG scripts two classes
             try:
                 app(arguments, prog_name="sparsegnn")
             finally:

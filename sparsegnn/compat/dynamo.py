@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from sparsegnn.compat.imports import after_import
+from sparsegnn.imports import after_import
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

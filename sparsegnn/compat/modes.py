@@ -57,7 +57,7 @@ def smaller(a: int, b: int) -> int:
     """`min` that leaves symbolic sizes free. Dynamo in torch 2.11 refuses `sym_min` of two constants."""
     if isinstance(a, Tensor) or isinstance(b, Tensor):  # sizes under `torch.jit.trace`
         return torch.minimum(torch.as_tensor(a), torch.as_tensor(b))
-    return min(a, b) if torch.compiler.is_dynamo_compiling() else torch.sym_min(a, b)
+    return min(a, b) if torch.compiler.is_dynamo_compiling() else torch.sym_min(a, b)  # type: ignore[return-value]
 
 
 def current_backward_pass() -> int:

@@ -29,4 +29,4 @@ def read_matrix_market(path: Path) -> scipy.sparse.coo_array:
     if entries > 2 * size:  # a symmetric array stores half of them
         raise DataError(f"it declares {entries:,} entries, more than a file of its size can hold")
     with open_bytes(path) as file:
-        return scipy.sparse.coo_array(scipy.io.mmread(file))
+        return scipy.sparse.coo_array(scipy.io.mmread(file, spmatrix=False))

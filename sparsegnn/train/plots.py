@@ -83,7 +83,7 @@ def confusion(result: Result) -> Figure:
     figure.colorbar(
         axes.imshow(share, cmap="Blues", vmin=0, vmax=1), label="share of the true class", shrink=0.8
     )
-    for row, column in zip(*counts.nonzero(), strict=True):
+    for row, column in np.argwhere(counts).tolist():
         colour = "white" if share[row, column] > 0.55 else "black"
         axes.text(
             column,

@@ -53,7 +53,7 @@ def test_logistic_regression_is_scikit_learns(sparse, monkeypatch):
     data.x = (data.x > 1).float() if sparse else data.x
     model = baselines.logistic_regression(data, Judge(data.y, split, 3, "accuracy"))
     x = model.inputs(data.x)
-    theirs = LogisticRegression(C=1.0, tol=1e-8, max_iter=1000).fit(x[split.train], data.y[split.train])
+    theirs = LogisticRegression(alpha=1.0, tol=1e-8, max_iter=1000).fit(x[split.train], data.y[split.train])
     np.testing.assert_allclose(
         model(data.x, data.edge_index).softmax(1).detach(), theirs.predict_proba(x), atol=3e-3
     )
@@ -78,7 +78,7 @@ def test_the_scores_of_each_class_are_those_of_the_predictions():
     result = fit(rare([0.8, 0.2]), "sage", epochs=30)
     table = result.predictions
     test = table[table.split == "test"]
-    expected = oracle.precision_recall_fscore_support(test.label, test.prediction)
+    expected = oracle.precision_recall_fscore_support(test.label, test.prediction, average=None)
     np.testing.assert_allclose(result.per_class.to_numpy().T, expected)
     assert result.average_precision == pytest.approx(
         oracle.average_precision_score(test.label == "1", test.p_1)

@@ -190,7 +190,7 @@ def _choose() -> Callable[..., None]:
     return kernel
 
 
-@register_jitable(inline="always")
+@register_jitable
 @no_type_check
 def _slot_of(keys: Any, shift: int, node: int) -> int:
     """Its place in a hash table with linear probing, which it takes if it is new."""
