@@ -12,7 +12,7 @@ Callers have checked all shapes, dtypes and devices. Tensors may have any stride
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from types import ModuleType
 from typing import Any
@@ -30,6 +30,8 @@ from sparsegnn.kernels.interpreter import evaluate_in_blocks
 from sparsegnn.kernels.sampling import Draw, Drawn, InEdges, Scratch
 from sparsegnn.kernels.storage import explains_wrappers
 from sparsegnn.kernels.typed import Pairs, TypedEntries, tiles_of
+
+Prepared = Callable[[Entries, Any, Tensor], Tensor]  # a product, from its entries and its two operands
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -175,6 +177,16 @@ class Backend(ABC):
         col_scale: Tensor | None = None,
     ) -> Tensor:
         """out[e] = row_scale[i] * col_scale[j] * (a[i] . b[j])."""
+
+    def prepare_spmm(
+        self, entries: Entries, values: Tensor | None, x: Tensor, row_scale: Tensor | None
+    ) -> Prepared:
+        """`spmm` with this scale, for these entries and operands of these shapes and dtypes. It keeps no operand."""
+        return lambda entries, values, x: self.spmm(entries, values, x, row_scale)
+
+    def prepare_sddmm(self, entries: Entries, a: Tensor) -> Prepared:
+        """`sddmm` likewise, in float32 or float64."""
+        return lambda entries, a, b: self.sddmm(entries, a, b)
 
     def spmm_backward(
         self,

@@ -1,9 +1,11 @@
 """Memory for results: for every backend, and for the fake results that tracing asks for."""
 
 import ctypes
+import math
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -40,6 +42,13 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) 
         whole_pages = (out.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
         _madvise(out.data_ptr() + skip, whole_pages, mmap.MADV_HUGEPAGE)
     return out
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
+    """`empty` on the CPU, for many calls with these arguments. `shape` has at least one size."""
+    if math.prod(shape) * dtype.itemsize >= _HUGE_FROM:
+        return partial(empty, shape, dtype)
+    return partial(torch.empty, *shape, dtype=dtype, device=CPU)
 
 
 def like_rows(entries: _Sized, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -15,8 +15,8 @@ from sparsegnn.nn.adjacency import Adjacency, Form
 from sparsegnn.nn.features import Features, Pair, by_nonzeros, dense, pair
 from sparsegnn.nn.graphs import GRAPH_FORMS, as_edge_index, declared_targets, is_edge_index, is_pyg_form
 from sparsegnn.nn.scope import resume, suspend
+from sparsegnn.ops.checks import PLAIN_TYPES
 from sparsegnn.ops.nonzeros import make_dense
-from sparsegnn.ops.recorder.operands import PLAIN_TYPES
 
 if TYPE_CHECKING:
     from sparsegnn.nn.layer import Layer

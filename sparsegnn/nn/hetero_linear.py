@@ -6,8 +6,7 @@ from torch import Tensor
 
 from sparsegnn.compat import autocast_dtype, tracing, under_functorch
 from sparsegnn.nn.scope import note_steps, resume, suspend
-from sparsegnn.ops.checks import WIDE_FLOATS
-from sparsegnn.ops.recorder.operands import PLAIN_TYPES
+from sparsegnn.ops.checks import PLAIN_TYPES, WIDE_FLOATS
 from sparsegnn.ops.spmm import spread_rows
 from sparsegnn.ops.typed import Typed, typed_spmm
 from sparsegnn.pattern import Structure

@@ -10,8 +10,8 @@ from sparsegnn.nn.adjacency import Form
 from sparsegnn.nn.fallback import REDUCTIONS, Unsupported
 from sparsegnn.nn.graphs import Graph, in_pyg_form, is_pyg_form, parse
 from sparsegnn.nn.layer import Layer
+from sparsegnn.ops.checks import PLAIN_TYPES
 from sparsegnn.ops.nonzeros import Nonzeros
-from sparsegnn.ops.recorder.operands import PLAIN_TYPES
 from sparsegnn.ops.typed import Typed
 from sparsegnn.pattern import Structure
 from sparsegnn.pattern.pattern import structure_of_entries

@@ -18,9 +18,9 @@ from sparsegnn.compat import inside_compiled_call, subclasses
 from sparsegnn.kernels import chosen, has_host_backend
 from sparsegnn.nn import pyg
 from sparsegnn.nn.steps import STEPS, as_gather
+from sparsegnn.ops.checks import PLAIN_TYPES
 from sparsegnn.ops.nonzeros import make_dense
 from sparsegnn.ops.recorder import Recording, StandIn, Tape, can_record
-from sparsegnn.ops.recorder.operands import PLAIN_TYPES
 from sparsegnn.ops.sides import Sides
 from sparsegnn.pattern.comparing import open_call
 

@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparsegnn.ops import dense, indexed
-from sparsegnn.ops.checks import FLOATS, WIDE_FLOATS
+from sparsegnn.ops.checks import FLOATS, PLAIN_TYPES, WIDE_FLOATS
 from sparsegnn.ops.nonzeros import Nonzeros, Unwritten, nonzeros_of
-from sparsegnn.ops.recorder.operands import PLAIN_TYPES
 
 # Numbers, below which torch's own operator takes less time than our call.
 _LEAST_DROPPED = 1 << 13

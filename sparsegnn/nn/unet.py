@@ -7,8 +7,7 @@ from torch import Tensor
 from sparsegnn.compat import tracing, under_functorch
 from sparsegnn.nn.graphs import edge_index_of
 from sparsegnn.nn.scope import note_steps, resume, suspend
-from sparsegnn.ops.checks import WIDE_FLOATS
-from sparsegnn.ops.recorder.operands import PLAIN_TYPES
+from sparsegnn.ops.checks import PLAIN_TYPES, WIDE_FLOATS
 from sparsegnn.ops.sparse_product import sparse_product
 from sparsegnn.pattern import Pattern, structure_of
 from sparsegnn.pattern.checking import checked

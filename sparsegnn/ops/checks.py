@@ -12,7 +12,7 @@ from sparsegnn.pattern.pattern import check_dense
 WIDE_FLOATS = (torch.float32, torch.float64)
 HALF_FLOATS = (torch.bfloat16, torch.float16)
 FLOATS = WIDE_FLOATS + HALF_FLOATS
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def check(structure: AnyStructure, name: str, x: Tensor, *shapes: tuple[int | str, ...]) -> None:
@@ -42,7 +42,7 @@ def are_plain(dtype: torch.dtype, device: torch.device, *tensors: Any) -> bool:
     """Whether each that is not None is a dense tensor or parameter, of no subclass, with that dtype and device."""
     for x in tensors:
         if x is not None and not (
-            type(x) in _PLAIN and x.dtype is dtype and x.layout is torch.strided and x.device == device
+            type(x) in PLAIN_TYPES and x.dtype is dtype and x.layout is torch.strided and x.device == device
         ):
             return False
     return True

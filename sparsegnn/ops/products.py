@@ -5,6 +5,7 @@ from torch import Tensor
 from sparsegnn.kernels import sum_dtype
 from sparsegnn.ops.checks import alike, cast, check, coefficients
 from sparsegnn.ops.extremum import EXTREMUM
+from sparsegnn.ops.replay import replay
 from sparsegnn.ops.spmm import count_power, scaled_sddmm, scaled_spmm
 from sparsegnn.pattern import AnyStructure, Pattern, structure_of
 
@@ -32,15 +33,22 @@ def spmm(pattern: Pattern, values: Tensor | None, x: Tensor, reduce: str = "sum"
         >>> ops.spmm(pattern, None, x, reduce="mean").tolist()
         [[55.0], [1.0]]
     """
+    call = replay(reduce, pattern, values, x) if reduce in ("sum", "mean") else None
+    if isinstance(call, Tensor):
+        return call
     structure = structure_of(pattern)
     cols, nnz = structure.shape[1], structure.nnz
     check(structure, "x", x, (cols, "F"), (cols, "H", "F"))
     if values is not None:
         shapes = [(nnz,), (nnz, x.shape[1])] if x.dim() == 3 else [(nnz,)]
         check(structure, "values", values, *shapes)
-        values = coefficients("values", values, x)
+        given, values = values, coefficients("values", values, x)
+        call = call if values is given else None
     if x.dim() == 3 and (values is None or values.dim() == 1):
         return reduce_rows(structure, values, x.flatten(1), reduce).unflatten(1, x.shape[1:])
+    if call is not None:
+        shares = count_power(structure, -1.0, sum_dtype(x.dtype)) if reduce == "mean" else None
+        call.checked(lambda backend: backend.prepare_spmm(call.structure, values, x, shares))
     return reduce_rows(structure, values, x, reduce)
 
 
@@ -77,9 +85,14 @@ def sddmm(pattern: Pattern, a: Tensor, b: Tensor) -> Tensor:
         >>> ops.sddmm(pattern, torch.tensor([[1.0], [2.0]]), torch.tensor([[1.0], [10.0], [100.0]])).tolist()
         [10.0, 100.0, 2.0]
     """
+    call = replay("sddmm", pattern, a, b)
+    if isinstance(call, Tensor):
+        return call
     structure = structure_of(pattern)
     rows, cols = structure.shape
     check(structure, "a", a, (rows, "F"), (rows, "H", "F"))
     check(structure, "b", b, (cols, *a.shape[1:]))
+    if call is not None and a.dtype is b.dtype is sum_dtype(a.dtype):
+        call.checked(lambda backend: backend.prepare_sddmm(call.structure, a))
     a, b = alike("a and b", a, b)
     return cast(scaled_sddmm(structure, a, b), a.dtype)

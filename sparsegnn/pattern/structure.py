@@ -21,6 +21,7 @@ class Memo(dict[Hashable, Any]):
     loops: int | None = None  # the number of entries on the diagonal, where known
     is_coalesced: bool | None = None  # whether the unflipped entries are sorted and distinct, where known
     streams: Streams | None = None  # on a GPU
+    replays: dict[Any, Any] | None = None  # see `ops.replay`
     on_growth: Callable[[], None] | None = None  # tells the cache's budget
 
 

@@ -9,28 +9,35 @@ import torch
 from torch import Tensor
 
 from sparsegnn.formula import Program
-from sparsegnn.kernels.backend import sum_dtype
+from sparsegnn.kernels.backend import Prepared, sum_dtype
 from sparsegnn.kernels.convolution import Convolution, Gradients, Kept, maps_before_spreading
-from sparsegnn.kernels.cpu import attention, blas, convolution, generated, programs, projection, sorting
+from sparsegnn.kernels.cpu import (
+    attention,
+    blas,
+    convolution,
+    generated,
+    products,
+    programs,
+    projection,
+    sorting,
+)
 from sparsegnn.kernels.cpu.algebra import CpuAlgebra
 from sparsegnn.kernels.cpu.handwritten import (
     dropout,
     groups,
     indices,
     nonzeros,
-    products,
     ranges,
     sampling,
     transpose,
 )
 from sparsegnn.kernels.cpu.handwritten import typed as typed_kernels
-from sparsegnn.kernels.cpu.runtime.abi import counters, rounded, written_dtype
+from sparsegnn.kernels.cpu.runtime.abi import counters
 from sparsegnn.kernels.cpu.runtime.threads import Grid, blocks_for
-from sparsegnn.kernels.cpu.templates.rows import over_rows, plan
-from sparsegnn.kernels.cpu.value_cache import in_csr_order
+from sparsegnn.kernels.cpu.templates.rows import plan
 from sparsegnn.kernels.entries import Copied, Entries
 from sparsegnn.kernels.host import WIDEST_HEAD, HostBackend
-from sparsegnn.kernels.results import empty, like_entries, like_rows
+from sparsegnn.kernels.results import empty
 from sparsegnn.kernels.typed import TypedEntries
 
 Maybe = Tensor | None
@@ -49,6 +56,9 @@ class Cpu(CpuAlgebra, HostBackend):
 
     name = "cpu"
 
+    spmm = staticmethod(products.spmm)
+    sddmm = staticmethod(products.sddmm)
+    spmm_backward = staticmethod(products.spmm_backward)
     compress = staticmethod(sorting.compress)
     copy_indices = staticmethod(sorting.copy)
     linear_backward = staticmethod(convolution.linear_backward)
@@ -106,45 +116,12 @@ class Cpu(CpuAlgebra, HostBackend):
         )
         return out
 
-    def spmm(
-        self,
-        entries: Entries,
-        values: Maybe,
-        x: Tensor,
-        row_scale: Maybe = None,
-        col_scale: Maybe = None,
-        addend: Maybe = None,
-    ) -> Tensor:
-        out = like_rows(entries, x, written_dtype(x))
-        ordered = None if values is None else in_csr_order(entries, values)
-        arguments = {
-            "out": out, "x": x, "values": values if ordered is None else ordered, "addend": addend,
-            "row_scale": row_scale, "col_scale": col_scale,
-        }  # fmt: skip
-        _product(entries, x, arguments, is_ordered=values is None or ordered is not None)
-        return rounded(out, x)
+    def prepare_spmm(self, entries: Entries, values: Maybe, x: Tensor, row_scale: Maybe) -> Prepared:
+        found = products.prepare_spmm(entries, values, x, row_scale)
+        return found or super().prepare_spmm(entries, values, x, row_scale)
 
-    def sddmm(
-        self, entries: Entries, a: Tensor, b: Tensor, row_scale: Maybe = None, col_scale: Maybe = None
-    ) -> Tensor:
-        dots, transposed = like_entries(entries, a), entries.T
-        if plan(transposed).addresses[3] is None:  # walk the side whose results need no scattering
-            entries, a, b, row_scale, col_scale = transposed, b, a, col_scale, row_scale
-        _product(
-            entries, b, {"dots": dots, "x": b, "sddmm_lhs": a, "row_scale": row_scale, "col_scale": col_scale}
-        )
-        return dots
-
-    def spmm_backward(
-        self, entries: Entries, values: Tensor, x: Tensor, grad: Tensor, row_scale: Maybe, col_scale: Maybe
-    ) -> tuple[Tensor, Tensor]:
-        d_values, d_x = like_entries(entries, x), empty(x.shape, written_dtype(x))
-        arguments = {
-            "out": d_x, "dots": d_values, "x": grad, "values": values, "sddmm_lhs": x,
-            "row_scale": col_scale, "col_scale": row_scale,
-        }  # fmt: skip
-        _product(entries.T, grad, arguments)
-        return d_values, rounded(d_x, x)
+    def prepare_sddmm(self, entries: Entries, a: Tensor) -> Prepared:
+        return products.prepare_sddmm(entries, a) or super().prepare_sddmm(entries, a)
 
     def beats_blas(self, rows: int, inner: int, width: int) -> bool:
         return blas.is_beaten(rows, inner, width)
@@ -291,15 +268,3 @@ class Cpu(CpuAlgebra, HostBackend):
             return super().attention_backward(entries, *arguments)
         options = attention.options(att, factor, bias, seed, p)
         return attention.backward(entries, shape, a, b, v, options, out, stats, grad, need_bias)
-
-
-def _product(entries: Entries, x: Tensor, arguments: dict[str, Any], is_ordered: bool = False) -> None:
-    """Launch `products.product`, which gathers x."""
-    shape, addend = x.shape, arguments.get("addend")
-    heads, width = (1, shape[1]) if len(shape) == 2 else (shape[1], shape[2])
-    if not width and "dots" in arguments:  # no tile would write them
-        arguments["dots"].zero_()
-    arguments["addend_stride"] = heads * width if addend is not None and addend.dim() == len(shape) else 0
-    over_rows(
-        entries, products.passes(heads, width, x.dtype), products.ROLES, heads * width, arguments, is_ordered
-    )

@@ -18,9 +18,14 @@ _PATIENCE = 3  # calls before a copy is likely to repay its making
 _PENALTY = 8 * _PATIENCE  # further calls, after the values have changed
 
 
+def may_keep_in_order(entries: Entries) -> bool:
+    """Whether `in_csr_order` ever gives anything for these entries."""
+    return entries.nnz >= _LEAST_ENTRIES
+
+
 def in_csr_order(entries: Entries, values: Tensor) -> Tensor | None:
     """`values` by CSR position, if this very tensor keeps coming back unchanged; else None."""
-    if entries.nnz < _LEAST_ENTRIES or values.requires_grad or is_wrapper(values):
+    if not may_keep_in_order(entries) or values.requires_grad or is_wrapper(values):
         return None
     order = entries.csr.order
     if order is None:

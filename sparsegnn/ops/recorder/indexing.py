@@ -9,8 +9,7 @@ from torch import Tensor
 from sparsegnn.formula import EDGE, Expr
 from sparsegnn.formula import expression as e
 from sparsegnn.formula.elementwise import less, where
-from sparsegnn.ops.checks import FLOATS
-from sparsegnn.ops.recorder.operands import PLAIN_TYPES
+from sparsegnn.ops.checks import FLOATS, PLAIN_TYPES
 from sparsegnn.ops.recorder.rules import (
     RULES,
     Rule,

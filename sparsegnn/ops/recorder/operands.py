@@ -6,8 +6,6 @@ from torch import Tensor
 from sparsegnn.formula import SHARED, Expr
 from sparsegnn.formula import expression as e
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
 
 class Operand:
     """A tensor with its rows first. It is replaced by a copy if the original is about to be written to."""

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from sparsegnn.formula import EDGE, SHARED, Expr
 from sparsegnn.formula import expression as e
-from sparsegnn.ops.checks import FLOATS
-from sparsegnn.ops.recorder.operands import PLAIN_TYPES
+from sparsegnn.ops.checks import FLOATS, PLAIN_TYPES
 from sparsegnn.ops.recorder.stand_in import StandIn, Value
 from sparsegnn.ops.recorder.tape import Tape
 

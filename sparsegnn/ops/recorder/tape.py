@@ -12,10 +12,10 @@ from torch import Tensor
 from sparsegnn.compat import subclasses, under_functorch, without_autocast
 from sparsegnn.formula import EDGE, Expr
 from sparsegnn.formula import expression as e
-from sparsegnn.ops.checks import FLOATS
+from sparsegnn.ops.checks import FLOATS, PLAIN_TYPES
 from sparsegnn.ops.generated import Run
 from sparsegnn.ops.recorder.links import Link, attach, unwrapped
-from sparsegnn.ops.recorder.operands import PLAIN_TYPES, Operands
+from sparsegnn.ops.recorder.operands import Operands
 from sparsegnn.ops.recorder.stand_in import StandIn, Value
 from sparsegnn.ops.sides import Sides
 

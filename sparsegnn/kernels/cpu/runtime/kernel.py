@@ -41,6 +41,15 @@ def launch(_grid, /, {keywords}):
         _refuse_numbers(locals())
     _run(_frame, _blocks, _work)
 """
+# The frame is filled once, and a call copies it and stores the addresses that change.
+_BOUND = """
+def launch({names}):
+{pointers}
+    _frame = _copy(_filled)
+    {stores}
+    _run(_frame, _blocks, _work)
+    return {result}
+"""
 # The address of a tensor without memory is only its offset.
 _POINTER = """
     if {x} is None:
@@ -87,8 +96,34 @@ class Launchable:
             "_specialize": self._remember,
             "_type": type,
         }
-        exec(_compiled_launcher(self.parameters, driver is not None), namespace)
-        self.launch: Callable[..., None] = namespace["launch"]
+        self._namespace, self._is_driven = namespace, driver is not None
+        self.launch: Callable[..., None] = self._defined(_compiled_launcher(self.parameters, self._is_driven))
+
+    def _defined(self, code: Any, **names: Any) -> Callable[..., Any]:
+        namespace = self._namespace | names
+        exec(code, namespace)
+        return namespace.pop("launch")  # so that no cycle keeps `names` alive
+
+    def bound(
+        self, grid: Sequence[int], free: Mapping[str, torch.dtype | None], fixed: Mapping[str, Any]
+    ) -> Callable[..., Tensor]:
+        """A launch that takes only the tensors named in `free`, by position, and returns the first.
+
+        They must have those dtypes, or be None. The memory that `fixed` points to must outlive it.
+        """
+        fixed = {name: _readable(x.contiguous()) if isinstance(x, Tensor) else x for name, x in fixed.items()}
+        filled: list[Any] = []
+        fill = self._defined(
+            _compiled_launcher(self.parameters, self._is_driven), _run=lambda *run: filled.extend(run)
+        )
+        fill(grid, **fixed, **{name: dtype and Address(0, dtype) for name, dtype in free.items()})
+        frame, blocks, work = filled
+        names = [parameter.name for parameter in self.parameters]
+        places = tuple((name, ARGUMENTS + self._is_driven + names.index(name)) for name in free)
+        copy = type(frame).from_buffer_copy
+        return self._defined(
+            _compiled_bound(places), _copy=copy, _filled=frame, _blocks=blocks, _work=work, _kept=fixed
+        )
 
     def specialize(self, given: Mapping[str, Any]) -> int:
         """Compile, and return an address. `given` has each pointer's dtype, and None for what is left out."""
@@ -166,6 +201,19 @@ def _compiled_launcher(parameters: tuple[Parameter, ...], is_driven: bool) -> An
         words=", ".join(words),
     )
     return compile(source, "<kernel launcher>", "exec")
+
+
+@cache
+def _compiled_bound(places: tuple[tuple[str, int], ...]) -> Any:
+    (result, _), *operands = places
+    source = _BOUND.format(
+        names=", ".join(name for name, _ in places),
+        pointers=f"    _address_{result} = {result}.data_ptr()"
+        + "".join(_POINTER.format(x=x) for x, _ in operands),
+        stores="; ".join(f"_frame[{place}] = _address_{name}" for name, place in places),
+        result=result,
+    )
+    return compile(source, "<bound kernel launcher>", "exec")
 
 
 def _readable(x: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ from sparsegnn.kernels.cpu.runtime.compiler import build
 from sparsegnn.kernels.forking import is_forked_child
 
 ROW_COST = 4  # what starting and storing a row costs, in entries
-_WORK_PER_THREAD = 1 << 19  # numbers to touch; less does not repay moving them between cores
+_WORK_PER_THREAD = 1 << 17  # numbers to touch; less does not repay moving them between cores
 
 
 class Grid(NamedTuple):

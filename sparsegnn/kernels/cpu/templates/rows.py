@@ -150,6 +150,11 @@ def walking(
     return walk.cost * (width if width > 16 else 16)
 
 
+def grid_of(entries: Entries, walk: Plan, work: int) -> tuple[int, int, int, int, int]:
+    """The `Grid` of the first launch, as a plain tuple, which is made sooner."""
+    return entries.shape[0], walk.blocks, work, walk.addresses[0][0], 0
+
+
 def over_rows(
     entries: Entries,
     passes: Passes,
@@ -161,7 +166,7 @@ def over_rows(
     """Launch each of `passes` over all rows, hubs included. See `walking`, which changes `arguments`."""
     walk = plan(entries)
     work = walking(entries, walk, width, arguments, is_ordered) * roles.effort
-    grid = entries.shape[0], walk.blocks, work, walk.addresses[0][0], 0  # a `Grid`, made sooner
+    grid = grid_of(entries, walk, work)
     for kernel, span in passes:
         arguments.update(span)
         kernel.launch(grid, **arguments)
