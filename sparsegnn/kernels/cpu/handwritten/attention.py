@@ -21,6 +21,7 @@ from sparsegnn.kernels.cpu.simd.vector import (
     head_sums,
     load,
     load_or,
+    load_per_head,
     no_unroll,
     on_stack,
     prefetch,
@@ -168,12 +169,14 @@ def forward(shape: Shape) -> Callable[..., None]:
                         total, mixed = total * fade, mixed * fade
                     for position in range(low, high):
                         no_unroll()
-                        weight = load(chunk, (position - low) * slot, per_head)
+                        place = (position - low) * slot
+                        weight = load(chunk, place, per_head)
                         total = total + weight
                         if seed is not None:
                             is_kept = dropout_keep_mask(seed, entry_at(order, position), head, threshold, per_head)
-                            weight = where(is_kept, weight, 0)
-                        mixed = fma(weight, load(v, (index[position] * heads + head) * width, tile), mixed)
+                            store(chunk, place, where(is_kept, weight, 0))
+                        value = load(v, (index[position] * heads + head) * width, tile)
+                        mixed = fma(load_per_head(chunk, place, tile), value, mixed)
                     low = high
 
                 store(out, (row * heads + head) * width, mixed * (_inverse(total) * rescale))
@@ -211,7 +214,7 @@ def backward(shape: Shape, side: str) -> Callable[..., None]:
     ) -> None:
         keys, tile = zeros(walked_keys, tile_heads, key_width), zeros(walked_keys, tile_heads, width)
         per_head, several = zeros(walked_keys, tile_heads, 1), zeros(walked_keys, together, slot)
-        chunk = on_stack(per_head, chunk_size)
+        chunk, d_chunk = on_stack(per_head, chunk_size), on_stack(per_head, chunk_size)
         for node in range(first, last):
             stop = np.int64(stops[node])
             for head in range(0, heads, tile_heads):
@@ -270,13 +273,23 @@ def backward(shape: Shape, side: str) -> Callable[..., None]:
                         d_score = kept * head_sums(walked_vector * gathered_vector) - weight * row_mean
                         if d_scores is not None:
                             store(d_scores, entry * heads + head, d_score)
+                        store(chunk, (position - low) * slot, kept)
+                        store(d_chunk, (position - low) * slot, d_score)
+
+                    # A loop of its own leaves the registers to the sums.
+                    for position in range(low, high):
+                        no_unroll()
+                        other, place = np.int64(index[position]), (position - low) * slot
+                        gathered = load(gathered_keys, other * key_stride + key_offset + head * key_width, keys)
+                        d_keyed = load_per_head(d_chunk, place, keys)
                         if dot:
-                            d_walked = fma(d_score, gathered, d_walked)
+                            d_walked = fma(d_keyed, gathered, d_walked)
                         else:
-                            d_sums = where(walked + gathered > 0, d_score, d_score * factor)
+                            d_sums = where(walked + gathered > 0, d_keyed, d_keyed * factor)
                             d_walked = d_walked + d_sums
                             d_attend = fma(d_sums, walked + gathered, d_attend)
-                        d_value = fma(kept, gathered_vector, d_value)
+                        gathered_vector = load_or(gathered_features, (other * heads + head) * width, tile, gathered)
+                        d_value = fma(load_per_head(chunk, place, tile), gathered_vector, d_value)
                     low = high
 
                 d_walked = d_walked * factor if dot else d_walked * attend

@@ -6,6 +6,7 @@ past the end of the block hold anything; they are never stored or summed.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 import llvmlite.binding
 import numba
@@ -129,6 +130,8 @@ def head_sums(
 
     A `width` that is no power of two is padded with zeros, which matters to another `add`.
     """
+    if block[0].type.count * bits == 256 and width * bits % 256 == 0 and heads * bits % 128 == 0:
+        return _sums_of_registers(builder, block, heads, bits, add)
     while width > 1:
         half = 1 << ((width - 1).bit_length() - 1)
         lanes = lanes_for(heads * half, bits)
@@ -139,6 +142,26 @@ def head_sums(
         )
         block, width = [add(builder, a, b) for a, b in zip(low, high, strict=True)], half
     return block
+
+
+def _sums_of_registers(
+    builder: ir.IRBuilder, block: Registers, heads: int, bits: int, add: Callable[..., ir.Value]
+) -> Registers:
+    """`head_sums` for heads of whole 256-bit registers, with shuffles that stay within their halves where they can."""
+    lanes, part, count = block[0].type.count, 128 // bits, len(block) // heads
+    block = [reduce(partial(add, builder), block[k * count : (k + 1) * count]) for k in range(heads)]
+
+    def merged(a: ir.Value, b: ir.Value, places: list[int], step: int) -> ir.Value:
+        low, high = (builder.shuffle_vector(a, b, _ints([i + k for i in places])) for k in (0, step))
+        return add(builder, low, high)
+
+    evens = [
+        start + side + i for start in range(0, lanes, part) for side in (0, lanes) for i in range(0, part, 2)
+    ]
+    for _ in range(part.bit_length() - 1):  # then each half of a register has one share of `part` heads
+        block = [merged(a, b, evens, 1) for a, b in zip(block[::2], block[1::2], strict=True)]
+    halves = [*range(part), *range(lanes, lanes + part)][: lanes_for(heads, bits)]
+    return [merged(a, b, halves, part) for a, b in zip(block[::2], [*block[1::2], block[-1]], strict=False)]
 
 
 def _pieces(

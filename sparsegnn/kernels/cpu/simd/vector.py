@@ -141,6 +141,26 @@ def load_or(typing: Any, pointer: Any, offset: Any, like: Vector, default: Vecto
 
 
 @intrinsic
+def load_per_head(typing: Any, pointer: Any, offset: Any, like: Vector) -> Any:
+    """A block shaped as `like`, with one number from `pointer[offset]` on throughout each head."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        address, element = _place(context, builder, sig, args)
+        if like.width % like.lanes == 0 or like.heads == 1:  # a broadcast from memory needs no shuffle
+            heads = (k * like.lanes // like.width for k in range(like.registers))
+            numbers = (builder.load(builder.gep(address, [simd.I32(head)])) for head in heads)
+            return cgutils.pack_array(builder, [simd.splat(builder, x, like.lanes) for x in numbers])
+        lanes = simd.lanes_for(like.heads, like.element_type.bitwidth)
+        loaded = simd.load(builder, address, element, like.heads, lanes)
+        if like.width == 1:
+            return cgutils.pack_array(builder, loaded)
+        places = [i // like.width for i in range(like.count)]
+        return cgutils.pack_array(builder, simd.pick(builder, loaded, places, like.lanes))
+
+    return signature(like, pointer, offset, like), emit
+
+
+@intrinsic
 def store(typing: Any, pointer: Any, offset: Any, block: Vector) -> Any:
     """Write `block` from `pointer[offset]` on."""
 
