@@ -8,7 +8,7 @@ import torch_geometric.nn as pyg
 from layer_cases import assert_same, features, messy_graph
 
 import sparsegnn
-from sparsegnn.kernels.cpu import blas
+from sparsegnn.kernels.cpu import blas, products
 from sparsegnn.kernels.cpu.runtime import threads
 from sparsegnn.kernels.cpu.templates import rows
 
@@ -122,3 +122,17 @@ def test_gin_keeps_no_features_that_its_caller_may_change():
 def test_features_of_another_width_never_reach_a_kernel(name):
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         swapped_and_original(name, 11, 11)[0](features(11, 10), messy_graph())
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_narrow_rows_of_a_dense_graph_are_padded(monkeypatch, name):
+    widths, launch = [], products._launch
+    monkeypatch.setattr(products, "_LEAST_PADDED", 0)
+    monkeypatch.setattr(
+        products,
+        "_launch",
+        lambda *given, **options: (widths.append(given[1].shape[1]), launch(*given, **options)),
+    )
+    (mine, theirs), x, graph = swapped_and_original(name, 7, 7), features(11, 7), torch.randint(11, (2, 900))
+    assert_same(mine, theirs, mine(x, graph), theirs(x, graph), [x])
+    assert set(widths) == {8}

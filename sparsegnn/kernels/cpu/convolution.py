@@ -20,6 +20,7 @@ from sparsegnn.kernels.cpu.handwritten.matmul import (
     multiply,
     zeroed_parts,
 )
+from sparsegnn.kernels.cpu.products import padding
 from sparsegnn.kernels.cpu.runtime.chain import Chain, Scratch, Stage, stage
 from sparsegnn.kernels.cpu.templates.rows import WALK, plan, walking
 from sparsegnn.kernels.cpu.value_cache import in_csr_order
@@ -72,9 +73,9 @@ def _backward(inner: int, width: int, dtype: torch.dtype) -> Chain:
 def _gathering(
     entries: Entries, values: Maybe, x: Tensor, adds_self: bool, row_scale: Maybe, col_scale: Maybe
 ) -> tuple[dict[str, Any], int, int] | None:
-    """The arguments of `_aggregating`, its work and its row starts; or None if a hub needs a launch of its own."""
+    """The arguments of `_aggregating`, its work and its row starts; or None if the sums need launches of their own."""
     walk = plan(entries)
-    if walk.hubs is not None:
+    if walk.hubs is not None or padding(entries, x):
         return None
     ordered = None if values is None else in_csr_order(entries, values)
     arguments = {

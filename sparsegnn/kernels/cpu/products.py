@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sparsegnn.kernels.backend import Prepared
 from sparsegnn.kernels.cpu.handwritten import products as kernels
@@ -21,14 +22,27 @@ Maybe = Tensor | None
 
 # Walking by rows saves a load of the row's features for each entry. That repays a sort, and scattered results,
 # only with this many entries in a row, or with features that are this wide and leave the cache.
-_DENSE_ROW = 64
+_DENSE_ROW = 48
 _WIDE = 17
 _UNCACHED_NUMBERS = 1 << 22
+_LEAST_PADDED = 1 << 19  # entries
 
 
 def _heads_and_width(x: Tensor) -> tuple[int, int]:
     shape = x.shape
     return (1, shape[1]) if len(shape) == 2 else (shape[1], shape[2])
+
+
+def padding(entries: Entries, x: Tensor) -> int:
+    """The zeros to append to x's rows, where each is gathered so often that it pays to keep it within a cache line."""
+    shape = x.shape
+    if entries.nnz < _LEAST_PADDED or len(shape) != 2 or not 0 < shape[1] < _WIDE or not _is_dense(entries):
+        return 0
+    return (1 << (shape[1] - 1).bit_length()) - shape[1]
+
+
+def _is_dense(entries: Entries) -> bool:
+    return 2 * entries.nnz >= _DENSE_ROW * sum(entries.shape)
 
 
 def _launch(entries: Entries, x: Tensor, arguments: dict[str, Any], is_ordered: bool = False) -> None:
@@ -51,6 +65,11 @@ def spmm(
     addend: Maybe = None,
 ) -> Tensor:
     """See `Backend.spmm`."""
+    if extra := padding(entries, x):
+        wider = None if addend is None else pad(addend, (0, extra))
+        return spmm(entries, values, pad(x, (0, extra)), row_scale, col_scale, wider)[:, :-extra].clone(
+            memory_format=torch.contiguous_format
+        )
     out = like_rows(entries, x, written_dtype(x))
     ordered = None if values is None else in_csr_order(entries, values)
     arguments = {
@@ -100,7 +119,7 @@ def _as_given(entries: Entries, a: Tensor) -> tuple[Kernel, Grid, dict[str, Any]
     """The launch of an SDDMM along the entries as they are given, which needs no sort; or None if that is slower."""
     (heads, width), nnz, nodes = _heads_and_width(a), entries.nnz, sum(entries.shape)
     size = heads * width
-    if 2 * nnz >= _DENSE_ROW * nodes or (size >= _WIDE and nodes * size >= _UNCACHED_NUMBERS):
+    if _is_dense(entries) or (size >= _WIDE and nodes * size >= _UNCACHED_NUMBERS):
         return None
     if not _is_one_tile(heads, width, a.dtype):
         return None
