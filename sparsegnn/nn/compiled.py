@@ -22,9 +22,7 @@ class LastRun(NamedTuple):
 
 
 TOO_SMALL = LastRun("", "all, since the call was too small to gain")
-# Recording takes as long as PyG does for messages of about this many numbers in all. Our kernels gain more from
-# wide registers than torch's gathers do.
-_LEAST_FUSED = 1 << (18 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 19)
+_LEAST_FUSED = 1 << 18  # recording takes as long as PyG does for messages of about this many numbers in all
 _WIDEST_MESSAGE = 1 << 12  # that is looked for among the parameters
 
 
