@@ -45,9 +45,9 @@ _HOMES = {
 }
 
 if sys.version_info >= (3, 15):
-    from sparsegnn import imports, pyg_types
+    from sparsegnn import imports, pyg_releases
 
-    imports.after_import("torch_geometric", pyg_types.mend)
+    imports.after_import("torch_geometric", pyg_releases.mend_type_hints)
 
 
 def __getattr__(name: str) -> Any:

@@ -97,6 +97,7 @@ def _fuse_small_calls(request, monkeypatch):
     """Most tests use small graphs, and are about the kernels."""
     if request.path.parent.name == "nn" and not request.node.get_closest_marker("real_thresholds"):
         monkeypatch.setattr("sparsegnn.nn.compiled._LEAST_FUSED", 0)
+        monkeypatch.setattr("sparsegnn.nn.conv.gin_conv._MOST_AS_GIVEN", 0)
 
 
 @pytest.fixture

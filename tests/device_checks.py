@@ -14,12 +14,13 @@ from sparsegnn import sparse as sp
 simulation = sys.modules.get("simulated_device")
 
 
-def simulated_run(file):
+def simulated_run(file, triton_marks=()):
     """A test that runs the other tests of `file` in a process with a simulated device."""
 
     @pytest.mark.skipif(torch.accelerator.is_available(), reason="the other tests have a device")
-    @pytest.mark.parametrize("name", ["reference", "triton"])
+    @pytest.mark.parametrize("name", ["reference", pytest.param("triton", marks=triton_marks)])
     def test_on_a_simulated_device(name):
+        pytest.importorskip("torch", minversion="2.11")  # for a device that is written in Python
         if name == "triton":
             pytest.importorskip("triton")
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", file, "-k", name]
@@ -33,9 +34,9 @@ def simulated_run(file):
 
 
 @pytest.fixture(autouse=True)
-def no_float64(monkeypatch):
+def like_mps(monkeypatch):
     if simulation:
-        monkeypatch.setattr(simulation, "has_float64", False)
+        monkeypatch.setattr(simulation, "is_like_mps", True)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ for its numbers. It has no streams, graphs, sparse layouts or forward AD, and sa
 import ctypes
 import random
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -15,10 +16,11 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 
 aten = torch.ops.aten
 
-has_float64 = True  # MPS has none
+is_like_mps = False  # which has no float64, no int64 `scatter_reduce`, and none of `_NOT_ON_MPS`
 may_wait = True
 
 _DLPACK_EXTENSION = 12
+_NOT_ON_MPS = set(Path(__file__).with_name("not_on_mps.txt").read_text().partition("\n\n")[2].split())
 _INDEXING = {aten.index, aten.index_put_, aten._index_put_impl_}
 _WAITING = {
     aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select, aten.bincount, aten._unique2,
@@ -51,7 +53,7 @@ def _on_device(x):
     """The same memory, relabelled on its way through DLPack."""
     if not isinstance(x, torch.Tensor):
         return x
-    if x.dtype is torch.float64 and not has_float64:
+    if x.dtype is torch.float64 and is_like_mps:
         raise TypeError("this device has no float64")
     capsule = torch.utils.dlpack.to_dlpack(x)
     ctypes.c_int.from_address(_address_in(capsule, b"dltensor") + 8).value = _DLPACK_EXTENSION
@@ -72,6 +74,11 @@ def _on_host(x):
 
 def _check(name, args):
     tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
+    if is_like_mps and (
+        name.__name__ in _NOT_ON_MPS
+        or (name in (aten.scatter_reduce, aten.scatter_reduce_) and tensors[0].dtype is torch.int64)
+    ):
+        raise NotImplementedError(f"MPS lacks {name} for {tensors[0].dtype}")
     if name is aten.copy_:
         waits = tensors[0].device != tensors[1].device
     elif name in _INDEXING and not tensors[0].is_cpu:

@@ -25,6 +25,7 @@ from sparsegnn.compat.modules import (
     parameter,
     submodule,
 )
+from sparsegnn.compat.private import CAN_RECORD, HAS_KERNELS
 from sparsegnn.compat.profiling import memory_changes
 from sparsegnn.compat.tensors import (
     is_batched,
@@ -41,6 +42,8 @@ from sparsegnn.compat.trees import register_tree
 TORCH_EXTENSION = torch._C.__file__  # the shared library that links torch's OpenMP runtime
 
 __all__ = [
+    "CAN_RECORD",
+    "HAS_KERNELS",
     "TORCH_EXTENSION",
     "ObservingModule",
     "autocast_dtype",

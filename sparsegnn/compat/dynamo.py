@@ -11,8 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
-
+from sparsegnn.compat import private
 from sparsegnn.imports import after_import
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -22,7 +21,7 @@ _OPERATORS = (operator.matmul, operator.mul, operator.truediv, operator.pow)
 
 def without_dynamo(function: Function) -> Function:
     """`torch.compiler.disable`, which here imports Dynamo only when the result is called."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    return private.disable_dynamo(function)
 
 
 def operator_hook(kind: type) -> Callable[[], bool]:
@@ -45,7 +44,10 @@ def operator_hook(kind: type) -> Callable[[], bool]:
 
 
 def _redirect_operators(kind: type) -> None:
-    from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable
+    try:
+        from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable
+    except ImportError:
+        return
 
     make_handler = getattr(BuiltinVariable, "_make_handler", None)
     if make_handler is None:

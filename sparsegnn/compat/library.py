@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sparsegnn.compat import private
 from sparsegnn.compat.modes import portable, tracing, under_functorch
 
 _LIBRARY = torch.library.Library("sparsegnn", "FRAGMENT")
@@ -45,11 +46,23 @@ def define(
             return plain(*args)
         if transformable is not None and under_functorch():
             return transformable(*args)
-        return recorded.call_boxed(keys, *args)
+        return recorded(keys, *args)
+
+    def unrecorded(keys: Any, *args: Any) -> Any:
+        return (run if backward is None else plain)(*args)
 
     for key in _AUTOGRAD_KEYS:
-        _LIBRARY.impl(name, partial(autograd, torch.library.get_kernel(op, key)), key, with_keyset=True)
+        _LIBRARY.impl(
+            name, partial(autograd, _own_autograd(op, definition, key) or unrecorded), key, with_keyset=True
+        )
     return op
+
+
+def _own_autograd(op: Any, definition: Any, key: str) -> Callable[..., Any] | None:
+    """What `custom_op` has registered for that key, as a function of the dispatch keys and the arguments."""
+    if private.get_kernel is not None:
+        return private.get_kernel(op, key).call_boxed
+    return private.autograd_impl and private.autograd_impl(op, definition)
 
 
 def dynamic_size() -> Any:

@@ -49,5 +49,9 @@ class ArrayIndexed:
     def _index_sampler(self) -> Any:
         batches = super()._index_sampler  # type: ignore[misc]
         sampler = batches.sampler if type(batches) is BatchSampler else None
-        permutes = type(sampler) is RandomSampler and not sampler.replacement and sampler._num_samples is None
+        permutes = (
+            type(sampler) is RandomSampler
+            and not sampler.replacement
+            and len(sampler) == len(sampler.data_source)
+        )
         return _ArrayBatches(batches) if permutes or type(sampler) is SequentialSampler else batches

@@ -10,24 +10,36 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from sparsegnn.compat.private import (
+    HAS_KERNELS,
+    any_autocast,
+    disable_functorch,
+    dispatch_depth,
+    frame_callback,
+    graph_task,
+    is_jit_tracing,
+    transforms_active,
+)
+
 Result = TypeVar("Result")
 
 # `torch.jit.trace` warns of every check on a shape. The layers' checks leave nothing in the trace.
-warnings.filterwarnings(
-    "ignore", category=torch.jit.TracerWarning, module=r"sparsegnn\.(nn|ops|pattern|compat)\."
-)
+if hasattr(torch.jit, "TracerWarning"):
+    warnings.filterwarnings(
+        "ignore", category=torch.jit.TracerWarning, module=r"sparsegnn\.(nn|ops|pattern|compat)\."
+    )
 
 
 def tracing() -> bool:
     """Whether calls are recorded: by `torch.compile`, `torch.export`, `torch.jit.trace` or a dispatch mode."""
-    return is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    return is_compiling() or is_jit_tracing() or dispatch_depth() > 0
 
 
 def portable() -> bool:
     """Whether calls are recorded for a runtime that has torch's own operators only: ONNX or TorchScript."""
     if torch.compiler.is_dynamo_compiling():
         return False
-    return torch._C._is_tracing() or (tracing() and torch.onnx.is_in_onnx_export())
+    return is_jit_tracing() or (tracing() and torch.onnx.is_in_onnx_export())
 
 
 def saves_operands() -> bool:
@@ -40,12 +52,12 @@ def saves_operands() -> bool:
 
 def inside_compiled_call() -> bool:
     """Whether Dynamo is tracing, or has skipped this frame and will trace the next."""
-    return torch.compiler.is_dynamo_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+    return torch.compiler.is_dynamo_compiling() or bool(frame_callback())
 
 
 def under_functorch() -> bool:
-    """Whether a `torch.func` transform or forward-mode AD is active."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    """Whether a `torch.func` transform or forward-mode AD is active, or may be for all that we can tell."""
+    return not HAS_KERNELS or transforms_active() or forward_ad._current_level >= 0
 
 
 def capturing(x: Tensor) -> bool:
@@ -62,17 +74,17 @@ def smaller(a: int, b: int) -> int:
 
 def current_backward_pass() -> int:
     """A number for the backward pass that this thread is running, or -1 outside one."""
-    return torch._C._current_graph_task_id()
+    return graph_task()
 
 
 def without_functorch() -> AbstractContextManager[None]:
     """A block in which `torch.func` transforms do not see torch's calls."""
-    return torch._C._DisableFuncTorch()
+    return disable_functorch()
 
 
 def autocast_dtype(device: str) -> torch.dtype | None:
     """What autocast casts to on this type of device, if it is on."""
-    is_on = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device)
+    is_on = any_autocast() and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_on else None
 
 
@@ -83,7 +95,7 @@ def without_autocast(device: str) -> AbstractContextManager[object]:
 
 def outside_transient_modes(build: Callable[[], Result]) -> Result:
     """Run `build` so that the tensors it makes outlive the current mode and can be saved for backward."""
-    if not (torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active()):
+    if not (torch.is_inference_mode_enabled() or transforms_active()):
         return build()
     with torch.inference_mode(False), without_functorch():
         return build()

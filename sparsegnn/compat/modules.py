@@ -4,23 +4,29 @@ from typing import Any, Self
 
 import torch
 
+from sparsegnn.compat.private import HAS_MODULES
+
 _ALL = torch.nn.modules.module
 
 
 def submodule(module: torch.nn.Module, name: str) -> Any:
     """The child of that name, or None, without the cost of `Module.__getattr__`."""
+    if not HAS_MODULES:
+        return getattr(module, name, None)
     children = module._modules
     return children[name] if name in children else module.__dict__.get(name)
 
 
 def parameter(module: torch.nn.Module, name: str) -> Any:
     """`getattr` for what is usually a parameter, without the cost of `Module.__getattr__`."""
-    own = module._parameters
+    own = module._parameters if HAS_MODULES else {}
     return own[name] if name in own and name not in module.__dict__ else getattr(module, name)
 
 
 def descendants(module: torch.nn.Module) -> list[torch.nn.Module]:
     """`module` and all modules inside it, each once. `Module.modules` also builds each name."""
+    if not HAS_MODULES:
+        return list(module.modules())
     found, seen = [module], {id(module)}
     for parent in found:
         for child in parent._modules.values():
@@ -31,8 +37,8 @@ def descendants(module: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def has_own_hooks(module: torch.nn.Module) -> bool:
-    """Whether `module` has forward or backward hooks."""
-    return bool(
+    """Whether `module` has forward or backward hooks, or may have."""
+    return not HAS_MODULES or bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
@@ -41,8 +47,8 @@ def has_own_hooks(module: torch.nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
-    """Whether forward or backward hooks are set on all modules."""
-    return bool(
+    """Whether forward or backward hooks are set on all modules, or may be."""
+    return not HAS_MODULES or bool(
         _ALL._global_forward_hooks
         or _ALL._global_forward_pre_hooks
         or _ALL._global_backward_hooks

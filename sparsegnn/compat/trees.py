@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils import _pytree
+from sparsegnn.compat import private
 
 
 def register_tree(kind: type, flatten: Callable[[Any], Any], unflatten: Callable[..., Any]) -> None:
     """Let `torch.export` and `torch.func` look inside a type. `flatten` gives named parts and a context."""
+    if private.register_node is None:  # they then refuse the type by name
+        return
 
     def plain(node: Any) -> tuple[list[Any], Any]:
         parts, context = flatten(node)
@@ -15,9 +17,9 @@ def register_tree(kind: type, flatten: Callable[[Any], Any], unflatten: Callable
 
     def with_keys(node: Any) -> tuple[list[Any], Any]:
         parts, context = flatten(node)
-        return [(_pytree.GetAttrKey(name), part) for name, part in parts.items()], context
+        return [(private.attribute_key(name), part) for name, part in parts.items()], context
 
-    _pytree.register_pytree_node(
+    private.register_node(
         kind,
         plain,
         unflatten,

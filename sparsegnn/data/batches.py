@@ -9,6 +9,7 @@ from torch.utils.data import Subset
 from torch_geometric.data import Batch, InMemoryDataset
 
 from sparsegnn.data.gathering import Gatherer
+from sparsegnn.pyg_releases import is_tested
 
 
 class DataLoader(torch_geometric.loader.DataLoader):
@@ -26,6 +27,7 @@ class DataLoader(torch_geometric.loader.DataLoader):
     def __iter__(self) -> Iterator[Any]:
         if (
             self.batch_sampler is None
+            or not is_tested(torch_geometric.__version__)
             or type(self.collate_fn) is not torch_geometric.loader.dataloader.Collater
         ):
             return super().__iter__()

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, from_numpy
-from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset
-from torch_geometric.data.storage import N_KEYS, NodeStorage
+from torch_geometric.data import Batch, Data, HeteroData, InMemoryDataset, storage
 
 from sparsegnn.kernels import backend_for
 
@@ -44,7 +43,7 @@ class Gatherer:
         self.names = {store._key: list(store.keys()) for store in example.stores}
         # The stores that get `batch` and `ptr`.
         self.counted = {
-            x._key for x in example.stores if isinstance(x, NodeStorage) and x.can_infer_num_nodes
+            x._key for x in example.stores if isinstance(x, storage.NodeStorage) and x.can_infer_num_nodes
         }
         stock, rules = Data if isinstance(data, Data) else HeteroData, ("__inc__", "__cat_dim__", "num_nodes")
         self.is_stock = all(getattr(type(data), name) is getattr(stock, name) for name in rules)
@@ -265,7 +264,7 @@ class _Batching:
             stored = self.gatherer.stores[key]._num_nodes
             counts = [stored[number] for number in self.numbers.tolist()]
         else:
-            name = next((name for name in names if name in N_KEYS), None)
+            name = next((name for name in names if name in storage.N_KEYS), None)
             if (
                 self.gatherer.is_stock
                 and name is not None

@@ -16,9 +16,9 @@ from torch_geometric.sampler import (
     NodeSamplerInput,
     NumNeighbors,
     SamplerOutput,
+    neighbor_sampler,
 )
 from torch_geometric.sampler.base import SubgraphType
-from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
 
 from sparsegnn.data.in_edges import Clock, checked_weights, edge_index_of, in_edges
 from sparsegnn.data.negatives import BatchNegatives, Candidates
@@ -153,7 +153,7 @@ class NeighborSampler(BaseSampler):
     def sample_from_nodes(self, index: NodeSamplerInput, **_: Any) -> Output:
         """The subgraph around some seed nodes."""
         check_nodes("input_nodes", index.node, self.size_of(index.input_type))
-        return self._finished(node_sample(index, self._sample))
+        return self._finished(neighbor_sampler.node_sample(index, self._sample))
 
     def sample_from_edges(
         self, index: EdgeSamplerInput, neg_sampling: NegativeSampling | None = None
@@ -168,7 +168,9 @@ class NeighborSampler(BaseSampler):
             candidates = self.candidates(neg_sampling, index.input_type)
             neg_sampling = BatchNegatives(neg_sampling, candidates, limits, self._generator())
         sizes = self.sizes if self.is_hetero else self.sizes[None]
-        return self._finished(edge_sample(index, self._sample, sizes, self.disjoint, None, neg_sampling))
+        return self._finished(
+            neighbor_sampler.edge_sample(index, self._sample, sizes, self.disjoint, None, neg_sampling)
+        )
 
     def candidates(self, negatives: NegativeSampling, relation: Any) -> dict[Hashable, Candidates]:
         """What each end of a negative link is drawn from. The weights are read once."""

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from sparsegnn.compat import HAS_KERNELS
 from sparsegnn.kernels import reference
 from sparsegnn.kernels.backend import Backend
 from sparsegnn.kernels.forking import loading
@@ -36,11 +37,13 @@ def backend_named(name: str, device: torch.device) -> Backend:
     """
     if name == reference.DIFFERENTIABLE.name:
         return reference.DIFFERENTIABLE
+    if not HAS_KERNELS:
+        return reference.BACKEND
     with loading:
         wanted = name or _default_name(device)
         try:
             backend: Backend = import_module(f"sparsegnn.kernels.{_MODULES[wanted]}").BACKEND
-        except ImportError as error:
+        except Exception as error:  # a release that has dropped a private name raises anything
             if name:
                 raise
             return _fall_back(wanted, f"they cannot be imported ({error})")

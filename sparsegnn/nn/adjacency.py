@@ -269,6 +269,7 @@ class Adjacency:
 def _last_loops(structure: AnyStructure) -> Tensor:
     """For each node, the number of the last entry that is its self-loop, or -1."""
     row = structure.row.long()
-    entries = torch.arange(row.shape[0], device=row.device).masked_fill(row != structure.col, -1)
-    last = torch.full((structure.shape[0],), -1, device=row.device).scatter_reduce(0, row, entries, "amax")
-    return last[: smaller(*structure.shape)]
+    entries = torch.arange(row.shape[0], dtype=torch.int32, device=row.device)  # MPS cannot reduce int64
+    last = entries.new_full((structure.shape[0],), -1)
+    last = last.scatter_reduce(0, row, entries.masked_fill(row != structure.col, -1), "amax")
+    return last[: smaller(*structure.shape)].long()

@@ -9,6 +9,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +42,7 @@ class Comparison(NamedTuple):
     outputs: Difference
     gradients: Difference | None  # None if the model has none
     seconds: tuple[float, float]
-    peak_bytes: tuple[int, int]
+    peak_bytes: tuple[float, float]  # NaN if this torch does not tell
     remaining: dict[str, float]  # the share of our time that each of the longest operators takes
     report: Report
 
@@ -220,7 +221,7 @@ def _timed(sides: list[_Side], devices: list[torch.device]) -> list[float]:
     return [statistics.median(own[1:]) for own in times]
 
 
-def _profiled(side: _Side, on_gpu: bool) -> tuple[int, dict[str, float]]:
+def _profiled(side: _Side, on_gpu: bool) -> tuple[float, dict[str, float]]:
     """The most bytes that torch's allocator adds in one call, and the shares of its longest operators."""
     arguments = side.fresh_arguments()
     activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
@@ -230,10 +231,8 @@ def _profiled(side: _Side, on_gpu: bool) -> tuple[int, dict[str, float]]:
         torch.profiler.record_function("Python"),
     ):
         side.run(arguments)
-    held = peak = 0
-    for change in memory_changes(recorded, on_gpu):
-        held += change
-        peak = max(peak, held)
+    changes = memory_changes(recorded, on_gpu)
+    peak = torch.nan if changes is None else max(accumulate(changes, initial=0))
     spent: Counter[str] = Counter()
     for event in recorded.key_averages():
         name = "autograd" if event.key.startswith("autograd::") else event.key.removeprefix("aten::")

@@ -68,7 +68,7 @@ class MessagePassing(pyg.Untemplated):
         outer = suspend()  # which would see each call a second time
         try:
             edges, device = edge_count(graph)
-            if not can_record(device):
+            if not can_record(device) or pyg.AGAINST_RECORDING:
                 return stock(self, graph, *args, **kwargs)
             if edges < 2 or not _repays_recording(self, edges, kwargs.values()):
                 self.__dict__["_last_runs"] = {**(self._last_runs or {}), step: TOO_SMALL}

@@ -112,6 +112,8 @@ def pyg_forward(layer: "Layer", reason: str, arguments: dict[str, Any]) -> Any:
 
 def state_reason(layer: MessagePassing, ours: "type[Layer]", swapped: bool) -> str | None:
     """What about `layer`, whose class is or will be `ours`, only PyG's path can honour."""
+    if pyg.AGAINST_HAND_WRITTEN:
+        return pyg.AGAINST_HAND_WRITTEN
     if ours._overridden:
         return f"{ours.__name__} overrides {ours._overridden[0]}()"
     if (step := pyg.patched_step(layer)) is not None:

@@ -8,6 +8,8 @@ import torch
 import torch_geometric.nn
 from torch import Tensor
 
+from sparsegnn.nn import pyg
+
 
 @wraps(torch_geometric.nn.PNAConv.forward)
 def _pna(self: Any, x: Tensor, edge_index: Any, edge_attr: Tensor | None = None) -> Tensor:
@@ -24,4 +26,4 @@ _REPLACEMENTS = {torch_geometric.nn.PNAConv.forward: _pna}
 
 def replacement_for(forward: Callable[..., Any]) -> Callable[..., Any] | None:
     """Ours for that method of PyG's, if there is one."""
-    return _REPLACEMENTS.get(forward)
+    return None if pyg.AGAINST_HAND_WRITTEN else _REPLACEMENTS.get(forward)

@@ -133,9 +133,13 @@ class Layer(compiled.MessagePassing):
                 edges: Any = graph
                 self._parse(edges[:, edges[0] != edges[1]], x, size)
             self._refuse(error)
+        self._forget_last_call()
+        return adjacency
+
+    def _forget_last_call(self) -> None:
+        """For `report`: this call takes the fast path."""
         if (self._last_fallback is not None or self._last_runs is not None) and not tracing():
             self._last_fallback = self._last_runs = None
-        return adjacency
 
     def _is_usual(self, graph: Any, x: Any) -> bool:
         """Whether this is a plain `edge_index` beside one plain feature matrix, for which `_read` decides nothing."""

@@ -9,6 +9,7 @@ import torch
 import torch_geometric.nn
 from torch.nn.utils import parametrize
 
+from sparsegnn.nn import pyg
 from sparsegnn.nn.compiled import refuse_scripting
 from sparsegnn.nn.hetero_linear import HeteroLinear
 from sparsegnn.nn.scope import in_scope
@@ -106,7 +107,7 @@ def _own_methods(cls: type) -> list[str]:
 def _new_class(cls: type, has_own_forward: bool) -> type:
     namespace = namespace_like(cls, _new_swapped, cls, has_own_forward)
     namespace |= {"_is_scoped": True, "__prepare_scriptable__": refuse_scripting}
-    stock = next((base for base in cls.__mro__ if base in _REWRITTEN), None)
+    stock = next((base for base in cls.__mro__ if base in _REWRITTEN and not pyg.AGAINST_HAND_WRITTEN), None)
     bases = (cls,) if stock is None else (_REWRITTEN[stock],) if stock is cls else (cls, _REWRITTEN[stock])
     if issubclass(cls, torch.fx.GraphModule):
         namespace["recompile"] = _recompile

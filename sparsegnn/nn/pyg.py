@@ -1,5 +1,10 @@
-"""Everything that rests on PyG's private API. pyproject.toml admits only versions that it is tested on."""
+"""Everything that rests on PyG's private API.
 
+On a release that it has not been tested on, no hand-written layer runs, since PyG's formula may have changed. Messages
+are still fused, as that runs PyG's own code, unless a private name that it needs has gone.
+"""
+
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -7,11 +12,11 @@ from typing import Any, ClassVar
 import torch
 import torch_geometric
 from torch import Tensor
-from torch_geometric.data.data import BaseData
+from torch_geometric.data import Data, HeteroData, TemporalData
 from torch_geometric.nn import MessagePassing
-from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 from sparsegnn.compat import descendants, has_global_hooks, has_own_hooks
+from sparsegnn.pyg_releases import is_tested
 
 # Whether GAT and GATv2 return their weights for `return_attention_weights=False` too.
 RETURNS_WEIGHTS_FOR_FALSE = torch_geometric.__version__.startswith("2.7.")
@@ -82,6 +87,23 @@ class Untemplated(MessagePassing):
         return super()._collect(args, edge_index, size, kwargs)
 
 
+def _obstacles() -> tuple[str | None, str | None]:
+    layer, version = Untemplated(), torch_geometric.__version__
+    gone = [
+        name for name in (*_HOOKS, "_user_args", "_edge_user_args", "_explain") if not hasattr(layer, name)
+    ]
+    gone += [name for name in ("_collect", "_set_jittable_templates") if not hasattr(MessagePassing, name)]
+    if gone:
+        reason = f"PyG {version} has no MessagePassing.{gone[0]}"
+        warnings.warn(f"sparsegnn leaves the layers to PyG, since {reason}", RuntimeWarning, stacklevel=1)
+        return reason, reason
+    return None if is_tested(version) else f"PyG {version} is a release that we have not tested", None
+
+
+# Why no hand-written layer may run, and why no layer may even be recorded; or None.
+AGAINST_HAND_WRITTEN, AGAINST_RECORDING = _obstacles()
+
+
 def overridden_steps(cls: type, original: type) -> tuple[str, ...]:
     """The steps of message passing that `cls` defines otherwise than PyG's layer `original`."""
     changed = [name for name in _STEPS if getattr(cls, name, None) is not getattr(original, name, None)]
@@ -110,9 +132,9 @@ def has_own_propagate(layer: MessagePassing) -> bool:
 
 def attributes_of(data: object) -> list[Any]:
     """The values in a `Data` or its like, and none for any other object."""
-    if not isinstance(data, BaseData):
+    if not isinstance(data, (Data, HeteroData, TemporalData)):
         return []
-    return [value for store in data.stores for value in store._mapping.values()]
+    return [value for store in data.stores for value in getattr(store, "_mapping", store).values()]
 
 
 def takes_edge_weight(layer: MessagePassing, step: str) -> bool:
@@ -193,6 +215,7 @@ def cache_graph(
 ) -> Tensor | None:
     """Fill the cache that `cached_graph` reads, and return its edge weights."""
     nodes = x.shape[layer.node_dim]
+    gcn_norm = torch_geometric.nn.conv.gcn_conv.gcn_norm
     normalized = gcn_norm(graph, edge_weight, nodes, improved, layer.add_self_loops, layer.flow, x.dtype)
     if not isinstance(graph, Tensor):
         layer._cached_adj_t = normalized

@@ -52,7 +52,7 @@ def accelerate(model: Model, strict: bool = False, torch_masks: bool = False) ->
     ours = [module for module in model.modules() if isinstance(module, MessagePassing) or is_swapped(module)]
     for module in ours:
         vars(module).update(_strict=strict, _torch_masks=torch_masks)
-    if not any(_is_pyg_s(module) for module in ours):
+    if not (any(map(_is_pyg_s, ours)) or pyg.AGAINST_RECORDING):  # which has had its warning
         reasons = [f"{name or 'the model'}: {obstacle(layer)}" for name, layer in layers_of(model)]
         cause = "; ".join(reasons) or f"{type(model).__name__} has no MessagePassing layer"
         warnings.warn(f"accelerate changed {'no layer' if ours else 'nothing'}: {cause}", stacklevel=2)
@@ -101,6 +101,8 @@ def obstacle(layer: Any) -> str | None:
     """Why a layer must keep its class, or None."""
     if isinstance(layer, MessagePassing):
         return None
+    if pyg.AGAINST_RECORDING:
+        return pyg.AGAINST_RECORDING
     if parametrize.is_parametrized(layer):
         return "its parametrizations need its class as it is"
     return "its propagate() is replaced" if pyg.has_own_propagate(layer) else None
@@ -117,7 +119,12 @@ def _fallback_reason(layer: Any) -> str | None:
 def _class_for(layer: Any) -> type[MessagePassing]:
     cls: Any = type(layer)
     stock = next((base for base in cls.__mro__ if base in _HAND_WRITTEN), None)
-    if stock is None or "forward" in vars(layer) or not pyg.keeps_steps(cls, stock):
+    if (
+        stock is None
+        or pyg.AGAINST_HAND_WRITTEN
+        or "forward" in vars(layer)
+        or not pyg.keeps_steps(cls, stock)
+    ):
         return _swapped_class(cls, None)
     ours: Any = _HAND_WRITTEN[stock]
     # Our private names must not meet those of the user's subclass.

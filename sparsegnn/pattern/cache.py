@@ -10,7 +10,14 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import Tensor
 
-from sparsegnn.compat import capturing, outside_transient_modes, under_functorch, unwrapped, version_of
+from sparsegnn.compat import (
+    HAS_KERNELS,
+    capturing,
+    outside_transient_modes,
+    under_functorch,
+    unwrapped,
+    version_of,
+)
 from sparsegnn.kernels import backend_for
 from sparsegnn.pattern.budget import Slot, ledger
 from sparsegnn.pattern.checking import checked, of_private_copies
@@ -58,6 +65,8 @@ def cached(
     the structure may be evicted when it is no longer in use; see `budget`. `tracked` says that torch
     counts its own writes to the indices, which a compiled program does not; see `comparing`.
     """
+    if not HAS_KERNELS:  # so there is no telling whether these have memory
+        return checked(row, col, shape)
     row, col = unwrapped(row), unwrapped(col)
     row_at, col_at = row.data_ptr(), col.data_ptr()
     flip = owner is None and row_at < col_at  # both directions of a graph share one slot
@@ -93,9 +102,8 @@ def cached_edges(edge_index: Tensor, shape: tuple[int, int]) -> Structure:
 
     On the CPU a hit makes no views, which would take as long as all the rest.
     """
-    edge_index = unwrapped(edge_index)
     is_plain = type(edge_index) is Tensor and edge_index.is_cpu and edge_index.is_contiguous()
-    if not (is_plain and (col_at := edge_index.data_ptr())) or under_functorch():
+    if under_functorch() or not (is_plain and (col_at := edge_index.data_ptr())):
         col, row = edge_index.unbind()
         return cached(row, col, shape)
     nnz = edge_index.shape[1]

@@ -5,7 +5,7 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
-from sparsegnn.compat import capturing, outside_transient_modes, unwrapped
+from sparsegnn.compat import HAS_KERNELS, capturing, outside_transient_modes, unwrapped
 from sparsegnn.kernels import backend_for
 from sparsegnn.pattern.structure import Memo, Structure, check_size
 
@@ -30,7 +30,7 @@ def checked(row: Tensor, col: Tensor, shape: tuple[int, int]) -> Structure:
     if copies is None:
         _refuse(row, col, shape)
     structure = Structure.of_copies(copies, shape)
-    if structure.nnz:
+    if structure.nnz and HAS_KERNELS:
         _private[_private_key(structure.row, structure.col, shape)] = structure.memo
     return structure
 

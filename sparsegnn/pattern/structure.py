@@ -127,10 +127,11 @@ class Structure:
     def off_diagonal(self) -> Tensor:
         """The numbers of the entries that are not on the diagonal."""
         off = self.row != self.col
-        if self.memo.loops is None:
+        if self.memo.loops is None or off.is_cpu:
             return off.nonzero()[:, 0]
         # With a known count, the device does not have to report back.
-        return torch.nonzero_static(off, size=self.nnz - self.memo.loops)[:, 0]
+        wanted = torch.arange(1, self.nnz - self.memo.loops + 1, device=off.device)
+        return torch.searchsorted(off.cumsum(0), wanted)
 
     def without_loops(self, kept: Tensor | None = None) -> "Structure":
         """The entries off the diagonal, in order. `kept` is `off_diagonal()`, if the caller has it."""

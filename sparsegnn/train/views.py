@@ -70,8 +70,9 @@ class BatchWeights:
         total = degree.float() if weight is None else add_into(target, len(degree), weight)
         own = total.new_ones(len(loops)) if weight is None else weight[loops]
         self.neighbour_weight = total - add_into(target[loops], len(total), own)  # [N]
-        last = torch.full_like(total, -1, dtype=torch.int64)  # of repeated loops, the layers keep the last
-        last.scatter_reduce_(0, target[loops], torch.arange(len(loops), device=loops.device), "amax")
+        # Of repeated loops, the layers keep the last. MPS cannot reduce int64.
+        last = torch.full_like(total, -1, dtype=torch.int32)
+        last.scatter_reduce_(0, target[loops], torch.arange(len(loops), device=loops.device).int(), "amax")
         self.loop_weight = torch.cat([own, own.new_ones(1)])[last]  # [N]
 
     def of_batch(self, batch: Data, edges: int, nodes: int) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -1,6 +1,9 @@
-"""Only `compat` uses torch's private API."""
+"""Only `compat` uses torch's private API, and the answers stay right without any piece of it."""
 
 import ast
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,6 +53,21 @@ def test_no_other_package_uses_it():
     sources = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE / "compat"]
     assert len(sources) > 100
     assert [(path.name, use) for path in sources for use in private_uses(path.read_text())] == []
+
+
+def test_compat_takes_private_functions_from_one_table():
+    sources = [path for path in (PACKAGE / "compat").glob("*.py") if path.stem not in ("private", "dynamo")]
+    uses = {use for path in sources for use in private_uses(path.read_text()) if use.startswith("torch.")}
+    assert uses == {"torch._C", "torch._C.__file__"}
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks for each name")
+@pytest.mark.parametrize("library", ["torch", "numba", "pyg"])
+def test_a_process_without_each_private_name(library):
+    script = Path(__file__).with_name("without_private_names.py")
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}  # OpenMP does not survive a fork
+    done = subprocess.run([sys.executable, script, library], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_a_seed_repeats_the_draws_and_no_two_batches_share_them(workers, own_gen
     assert len(set(map(tuple, first))) == 8
 
 
-@pytest.mark.parametrize("own_generator", [False, True])
+@pytest.mark.parametrize("own_generator", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_spawned_workers_draw_what_forked_ones_do(own_generator):
     def epoch(method):
         torch.manual_seed(0)

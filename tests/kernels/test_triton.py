@@ -20,7 +20,7 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
-from sparsegnn.kernels.cuda import BACKEND, indices, launchers
+from sparsegnn.kernels.cuda import BACKEND, indices, launchers, probe
 from sparsegnn.kernels.cuda.pairs import _normalize
 from sparsegnn.kernels.cuda.tiles import FLAT, MAX_WALKERS, tile_for
 from sparsegnn.kernels.cuda.work import SHORTEST_CUT, work_of
@@ -107,6 +107,11 @@ def test_scales_and_addend_count_once_in_a_hub(backend, addend):
         torch.testing.assert_close(ours, theirs)
 
 
+@triton_only
+def test_the_trial_kernel(backend):
+    assert probe.launch_trial(backend.device).item() == 2
+
+
 def test_a_launch_names_all_of_the_kernel_s_parameters():
     tile, x = tile_for("entries", 1, 1, 4), torch.ones(1, 1)
     with pytest.raises(TypeError, match=r"_normalize.*'stat'"):
@@ -162,7 +167,7 @@ def test_a_launch_is_replayed_only_where_triton_would_pick_the_same_kernel(monke
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile them for this GPU")
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.exhaustive), 90])
 def test_triton_kernels_compile(capability):
     script = Path(__file__).with_name("compile_triton.py")
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -171,6 +176,6 @@ def test_triton_kernels_compile(capability):
     )
     assert done.returncode == 0 and "triton/" not in done.stderr, done.stderr  # nor any warning from it
     assert set(done.stdout.split()) == {
-        "_reduce_rows", "_reduce_pairs", "_normalize", "_attend", "_by_rows", "_by_columns", "_store_zero",
+        "_reduce_rows", "_reduce_pairs", "_normalize", "_attend", "_by_rows", "_by_columns", "_store",
         "_merge", "_cut_rows", "_copy", "_compare", "_compress", "_head_dots", "_head_dots_backward",
     }  # fmt: skip

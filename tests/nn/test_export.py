@@ -91,13 +91,11 @@ ALL = [(name, {}) for name in LAYERS] + VARIANTS
 
 
 @pytest.mark.parametrize("exporter", [through_onnx, through_torchscript, through_export])
-@pytest.mark.parametrize(
-    ("kind", "cases"), [("swapped", ALL), ("imported", ALL)], ids=["swapped", "imported"]
-)
-def test_every_layer(kind, cases, exporter):
+@pytest.mark.parametrize("kind", ["swapped", pytest.param("imported", marks=pytest.mark.exhaustive)])
+def test_every_layer(kind, exporter):
     if exporter is through_onnx:  # whose optimiser takes a minute over so large a model
         exporter = partial(through_onnx, optimize=False)
-    assert_same_on_other_graphs(model(kind, cases), exporter)
+    assert_same_on_other_graphs(model(kind, ALL), exporter)
 
 
 def test_onnx_sums_repeated_targets_on_several_threads():

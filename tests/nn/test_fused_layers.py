@@ -1,6 +1,7 @@
 """The layers whose linear maps share an operator with the aggregation, or with each other, against PyG."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -136,3 +137,20 @@ def test_narrow_rows_of_a_dense_graph_are_padded(monkeypatch, name):
     (mine, theirs), x, graph = swapped_and_original(name, 7, 7), features(11, 7), torch.randint(11, (2, 900))
     assert_same(mine, theirs, mine(x, graph), theirs(x, graph), [x])
     assert set(widths) == {8}
+
+
+@pytest.mark.real_thresholds
+@pytest.mark.parametrize("options", [{}, {"eps": 0.3, "train_eps": True}, {"aggr": "mean"}], ids=str)
+def test_a_tiny_gin_sums_along_the_edges_as_given(monkeypatch, options):
+    theirs = pyg.GINConv(torch.nn.Linear(5, 3), **options).double()
+    mine, x, graph = sparsegnn.accelerate(copy.deepcopy(theirs), strict=True), features(11, 5), messy_graph()
+    edited = graph.clone()
+    out = mine(x, edited)
+    edited.zero_()
+    assert ("sparsegnn_convolveBackward" in nodes_of(out)) == ("aggr" in options)
+    assert_same(mine, theirs, out, theirs(x, graph), [x])
+    for end, wrong in itertools.product(range(2), (-1, 11)):
+        edited[end, 3] = wrong
+        with pytest.raises(IndexError, match=f"entry 3 has .* {wrong}, outside"):
+            sparsegnn.nn.GINConv(theirs.nn, **options)(x, edited)
+        edited.zero_()

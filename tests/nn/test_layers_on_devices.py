@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from device_checks import assert_as_on_the_cpu, never_waiting, simulated_run, simulation, with_gradients
-from device_checks import no_float64 as no_float64
+from device_checks import like_mps as like_mps
 from layer_cases import OPTIONS, WIDTH, build, call, extras, messy_graph, takes
 from torch.utils._pytree import tree_leaves, tree_map_only
 

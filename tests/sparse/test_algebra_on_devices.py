@@ -3,7 +3,7 @@
 import pytest
 import torch
 from device_checks import assert_as_on_the_cpu, simulated_run, with_gradients
-from device_checks import no_float64 as no_float64
+from device_checks import like_mps as like_mps
 
 from sparsegnn import sparse as sp
 

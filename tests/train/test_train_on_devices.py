@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from device_checks import no_float64 as no_float64
+from device_checks import like_mps as like_mps
 from device_checks import simulated_run
 from training_graphs import communities
 
@@ -10,7 +10,7 @@ import sparsegnn
 from sparsegnn.train import RECIPES, fit, plots, predict, propagation, recipes
 
 pytestmark = pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-test_on_a_simulated_device = simulated_run(__file__)
+test_on_a_simulated_device = simulated_run(__file__, pytest.mark.exhaustive)
 
 TRAINING = [
     *(({"model": name, "layers": 2}, {}) for name in RECIPES),

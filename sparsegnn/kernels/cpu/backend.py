@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from sparsegnn.kernels.cpu import (
     blas,
     convolution,
     generated,
+    probe,
     products,
     programs,
     projection,
@@ -80,7 +80,7 @@ class Cpu(CpuAlgebra, HostBackend):
         return device.type == "cpu"
 
     def obstacle(self, device: torch.device) -> str | None:
-        return "NUMBA_DISABLE_JIT is set" if numba.config.DISABLE_JIT else None
+        return probe.obstacle()
 
     def add(self, x: Tensor, addend: Tensor) -> Tensor:
         return torch.add(x, addend, out=empty(x.shape, x.dtype))

@@ -9,8 +9,11 @@ import sys
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from sparsegnn.compat import without_functorch
+from sparsegnn.compat import capturing, without_functorch
+from sparsegnn.kernels.cuda.launchers import launcher
+from sparsegnn.kernels.cuda.tiles import FLAT
 
 _OLDEST_CAPABILITY = (7, 0)  # on older GPUs the compiler may end the process instead of raising
 
@@ -36,17 +39,22 @@ def _has_c_compiler() -> bool:
     return any(map(shutil.which, names))
 
 
-@triton.jit
-def _store_zero(out):
-    tl.store(out, 0.0)
+@launcher
+def _store(out, value: tl.float64, T: tl.constexpr):
+    tl.store(out, tl.full((), value, tl.float64).to(tl.float32))
 
 
-def launch_trial(device: torch.device) -> None:
-    """Launch the trial kernel. Triton 3.9 warns unless `enable_fp_fusion` is given."""
-    _store_zero[(1,)](torch.empty(1, dtype=torch.float32, device=device), enable_fp_fusion=True)
+def launch_trial(device: torch.device) -> Tensor:
+    """Store 1 through Triton's dispatch, and then 2 through our replay of it, which rests on Triton's internals."""
+    out = torch.empty(1, dtype=torch.float32, device=device)
+    for value in 1.0, 2.0:
+        _store(FLAT, 1, out=out, value=value)
+    return out
 
 
 def _trial(device: torch.device) -> None:
     # Outside `torch.func`, whose tensors have no address.
     with torch.cuda.device(device), without_functorch():
-        launch_trial(device)
+        out = launch_trial(device)
+        if not capturing(out) and out.item() != 2:
+            raise RuntimeError("its result is wrong")

@@ -1,14 +1,20 @@
+from typing import Any
+
 import torch_geometric.nn
 from torch import Tensor
 
 from sparsegnn.compat import submodule, tracing, under_functorch
+from sparsegnn.kernels import chosen
 from sparsegnn.nn.adjacency import Form
 from sparsegnn.nn.convolution import can_convolve, convolved
-from sparsegnn.nn.fallback import with_fallback
+from sparsegnn.nn.fallback import REDUCTIONS, with_fallback
 from sparsegnn.nn.features import Features, Pair, dense, pair
 from sparsegnn.nn.graphs import Graph
 from sparsegnn.nn.layer import Layer, Size
 from sparsegnn.nn.linear import network, plain_map, steps_of
+from sparsegnn.ops.checks import WIDE_FLOATS
+
+_MOST_AS_GIVEN = 1 << 16  # numbers in all messages
 
 
 class GINConv(Layer, torch_geometric.nn.GINConv):
@@ -23,6 +29,8 @@ class GINConv(Layer, torch_geometric.nn.GINConv):
 
         x may be a pair of sources [M, ...] and targets [N, ...]. If the targets are None, `size` is (M, N).
         """
+        if size is None and (sums := self._sums_as_given(x, edge_index)) is not None:
+            return network(steps_of(submodule(self, "nn")), sums)
         adjacency = self._adjacency(edge_index, x, size=size)
         source, target = pair(x)
         root = None if target is None else self._scaled(dense(target))
@@ -33,6 +41,23 @@ class GINConv(Layer, torch_geometric.nn.GINConv):
             out = convolved(adjacency, dense(source), *first, maps_first=False, adds_self=root is not None)
             return network(steps[1:], out)
         return network(steps, adjacency.apply(dense(source), root))
+
+    def _sums_as_given(self, x: Any, graph: Any) -> Tensor | None:
+        """What `nn` gets, by torch's own gather and scatter, if they take less time than finding the graph would."""
+        if tracing() or not (self._is_usual(graph, x) and x.is_cpu and x.dtype in WIDE_FLOATS):
+            return None
+        if graph.shape[:-1] != (2,) or not 0 < graph.shape[1] * x.shape[1] <= _MOST_AS_GIVEN:
+            return None
+        if under_functorch() or chosen.name or REDUCTIONS[type(submodule(self, "aggr_module"))] != "sum":
+            return None
+        source, target = graph.clone().unbind()  # which backward reads
+        try:
+            messages = x.index_select(0, source)
+            sums = self._scaled(x).scatter_add(0, target[:, None].expand_as(messages), messages)
+        except (IndexError, RuntimeError):  # the usual path names the cause
+            return None
+        self._forget_last_call()
+        return sums
 
     def _scaled(self, x: Tensor) -> Tensor:
         eps = self.eps

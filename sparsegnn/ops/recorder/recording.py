@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from sparsegnn.compat import inside_compiled_call, subclasses, tracing, under_functorch
+from sparsegnn.compat import CAN_RECORD, inside_compiled_call, subclasses, tracing, under_functorch
 from sparsegnn.formula import EDGE
 from sparsegnn.formula import expression as e
 from sparsegnn.ops.nonzeros import Unwritten, make_dense
@@ -44,7 +44,7 @@ _active = _Active()
 
 def can_record(device: torch.device) -> bool:
     """Whether calls run eagerly on real memory, and outside any other recording."""
-    return not (tracing() or under_functorch() or device.type == "meta" or _active.is_on)
+    return CAN_RECORD and not (tracing() or under_functorch() or device.type == "meta" or _active.is_on)
 
 
 class Recording(TorchFunctionMode):

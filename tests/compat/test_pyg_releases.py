@@ -7,7 +7,7 @@ import torch_geometric.nn as pyg
 from torch_geometric import inspector
 from torch_geometric.nn import sequential
 
-from sparsegnn import pyg_types
+from sparsegnn import pyg_releases
 
 
 def test_layers_can_be_built_and_hints_mean_the_same(monkeypatch):
@@ -20,7 +20,7 @@ def test_layers_can_be_built_and_hints_mean_the_same(monkeypatch):
 
     for module in inspector, sequential:
         monkeypatch.setattr(module, "eval_type", refusing)
-    pyg_types.mend()
+    pyg_releases.mend_type_hints()
     assert [inspector.eval_type(hint, namespace) for hint in hints] == expected
     model = pyg.Sequential("x: Tensor, edges: Tensor -> Tensor", [(pyg.GCNConv(3, 2), "x, edges -> x")])
     assert model(torch.ones(2, 3), torch.tensor([[0], [1]])).shape == (2, 2)
@@ -28,5 +28,5 @@ def test_layers_can_be_built_and_hints_mean_the_same(monkeypatch):
 
 def test_a_reader_that_works_is_left_alone():
     before = inspector.eval_type
-    pyg_types.mend()
+    pyg_releases.mend_type_hints()
     assert inspector.eval_type is before
