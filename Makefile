@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test lint bench gpu setup
+.PHONY: run test test-all test-oldest test-installed test-arm lint bench gpu setup
 
 run: $(READY)
 	$(BIN)/sparsegnn train
@@ -10,7 +10,19 @@ run: $(READY)
 # One thread for each of the test processes; tests of threading set their own count. Many tests start a
 # process, which without bytecode files would compile the package again.
 test: $(READY)
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --dist worksteal -m "not exhaustive" $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS='-m "" $(ARGS)'
+
+test-installed: $(READY)
+	.ci/installed
+
+test-oldest:
+	.ci/oldest $(ARGS)
+
+test-arm:
+	.ci/arm $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

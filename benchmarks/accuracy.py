@@ -1,4 +1,4 @@
-"""The accuracy table of docs/training.md: `python -m benchmarks.accuracy PLANETOID/cora citeseer pubmed`."""
+"""The first table of training.md: `python -m benchmarks.accuracy PLANETOID/cora citeseer pubmed`."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""Draw the README's chart: python -m benchmarks.chart benchmarks/results.csv docs/speed-ups.png."""
+"""Draw the chart of docs/performance.md: python -m benchmarks.chart benchmarks/results.csv docs/speed-ups.png."""
 
 import statistics
 import sys
@@ -10,8 +10,8 @@ from benchmarks.registry import OURS
 
 PANELS = {
     "Against the fastest peer, at its best set-up": {
-        "SpMM forward": "SpMM forward",
-        "SDDMM forward": "SDDMM forward",
+        "SpMM forward, given a Pattern": "SpMM forward",
+        "SDDMM forward, given a Pattern": "SDDMM forward",
         "Trainable SpMM, forward + backward": "Trainable SpMM, forward + backward",
         "GCN, SAGE and GIN layers": "GCN, SAGE and GIN layers",
         "GAT, GATv2 and Transformer layers": "GAT, GATv2 and Transformer layers",
@@ -24,7 +24,7 @@ PANELS = {
     },
     "Against the script as written: PyG on edge_index": {
         "Whole training steps, against the script as written": "Training steps of typical scripts",
-        "A layer on a new graph": "A layer on a new graph",
+        "A layer on a new graph of 2,000 edges": "A layer on a new graph of 2,000 edges",
         "Stock models, training, against the script as written": "PyG's stock models, training",
     },
 }

@@ -21,6 +21,11 @@ if SIMULATED:
     import simulated_device  # noqa: F401
 ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
 
+if torch.__version__ < "2.9":  # from which `fullgraph=True` implies these
+    import torch._dynamo
+
+    torch._dynamo.config.capture_dynamic_output_shape_ops = torch._dynamo.config.capture_scalar_outputs = True
+
 KERNELS = [
     "spmm",
     "sddmm",
@@ -85,6 +90,20 @@ def accelerator(request, monkeypatch):
     if ACCELERATOR is None:
         pytest.skip("needs an accelerator")
     yield from target(request.param, monkeypatch, on_accelerator=True)
+
+
+# Before torch 2.10, Dynamo cannot follow `-A` or a formula as one graph, nor export a matrix strictly.
+_NEED_LATER_DYNAMO = (
+    "test_compile_serves_every_graph[broadcast]",
+    "test_compiled_program_checks_indices_on_every_call[broadcast]",
+    "test_export_takes_and_returns_matrices[True]",
+    "test_formulas.py::test_compile_export_and_transforms",
+)
+
+
+def pytest_runtest_setup(item):
+    if torch.__version__ < "2.10" and item.nodeid.endswith(_NEED_LATER_DYNAMO):
+        pytest.skip("needs torch 2.10")
 
 
 @pytest.fixture(autouse=True)

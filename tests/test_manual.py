@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import layer_table
 import pytest
+
+from benchmarks import manual
 
 ROOT = Path(__file__).parents[1]
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -17,6 +20,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     "page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=lambda page: page.name
 )
 def test_snippets(page, tmp_path, monkeypatch):
+    if "import onnxruntime" in page.read_text():
+        pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "snippets.py"
     script.write_text("\n".join(SNIPPET.findall(page.read_text())))
@@ -33,10 +38,24 @@ def test_examples(example, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.strip()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
+def test_the_figures_are_those_of_the_result_file(page):
+    assert page.read_text() == manual.filled(page), "run python -m benchmarks.manual"
+
+
+@pytest.mark.usefixtures("float64")
+def test_the_table_of_layers_is_current():
+    assert layer_table.PAGE.read_text() == layer_table.page(), "run python tests/layer_table.py"
 
 
 def test_importing_is_light():

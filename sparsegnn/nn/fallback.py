@@ -50,7 +50,7 @@ def with_fallback(fast: Forward) -> Forward:
             reason, errors = self._fallback_reason(), []
             if reason is None:
                 try:
-                    maps = bool(args) and not tracing() and self._maps_features
+                    maps = not tracing() and bool(args) and self._maps_features
                     if scope is not None and scope.unwritten:
                         make_dense(args[maps:], kwargs)
                     if maps:
