@@ -37,9 +37,10 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) 
         if shape
         else torch.empty((), dtype=dtype, device=device)
     )
-    if type(out) is Tensor and out.nbytes >= _HUGE_FROM and out.is_cpu and sys.platform == "linux":
+    size = out.numel() * dtype.itemsize  # `nbytes` raises for a symbolic size
+    if type(out) is Tensor and size >= _HUGE_FROM and out.is_cpu and sys.platform == "linux":
         skip = -out.data_ptr() % mmap.PAGESIZE
-        whole_pages = (out.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
+        whole_pages = (size - skip) // mmap.PAGESIZE * mmap.PAGESIZE
         _madvise(out.data_ptr() + skip, whole_pages, mmap.MADV_HUGEPAGE)
     return out
 

@@ -28,6 +28,7 @@ from sparsegnn.kernels.storage import in_memory
 
 Factory = Callable[..., Callable[..., None]]
 
+# After a graph break Dynamo may trace a launcher, and would free a copy that is no longer named. `del` names it.
 _LAUNCHER = """
 def launch(_grid, /, {keywords}):
 {pointers}
@@ -40,6 +41,7 @@ def launch(_grid, /, {keywords}):
     except _PackError:
         _refuse_numbers(locals())
     _run(_frame, _blocks, _work)
+    del _frame{kept}
 """
 # The frame is filled once, and a call copies it and stores the addresses that change.
 _BOUND = """
@@ -48,6 +50,7 @@ def launch({names}):
     _frame = _copy(_filled)
     {stores}
     _run(_frame, _blocks, _work)
+    del _frame{kept}
     return {result}
 """
 # The address of a tensor without memory is only its offset.
@@ -195,6 +198,7 @@ def _compiled_launcher(parameters: tuple[Parameter, ...], is_driven: bool) -> An
     source = _LAUNCHER.format(
         keywords=", ".join(["*", *keywords]) if keywords else "",
         pointers="".join(pointers),
+        kept="".join(f", {name}" for name, kind, _ in parameters if issubclass(kind, Pointer)),
         key="".join(key),
         offset=8 * KERNEL,
         entry="_driver" if is_driven else "_code",
@@ -211,6 +215,7 @@ def _compiled_bound(places: tuple[tuple[str, int], ...]) -> Any:
         pointers=f"    _address_{result} = {result}.data_ptr()"
         + "".join(_POINTER.format(x=x) for x, _ in operands),
         stores="; ".join(f"_frame[{place}] = _address_{name}" for name, place in places),
+        kept="".join(f", {name}" for name, _ in operands),
         result=result,
     )
     return compile(source, "<bound kernel launcher>", "exec")
