@@ -4,7 +4,7 @@ import torch
 import torch_geometric.nn
 from torch import Tensor
 
-from sparsegnn.compat import autocast_dtype, tracing, under_functorch
+from sparsegnn.compat import autocast_dtype, inside_compiled_call, tracing, under_functorch
 from sparsegnn.nn.scope import note_steps, resume, suspend
 from sparsegnn.ops.checks import PLAIN_TYPES, WIDE_FLOATS
 from sparsegnn.ops.spmm import spread_rows
@@ -26,7 +26,7 @@ class HeteroLinear(torch_geometric.nn.HeteroLinear):
 
     def forward(self, x: Tensor, type_vec: Tensor) -> Tensor:
         """From x [N, in_channels] and each row's type [N] to [N, out_channels]."""
-        if tracing() or under_functorch():
+        if tracing() or inside_compiled_call() or under_functorch():
             return super().forward(x, type_vec)
         scope = suspend()
         try:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegnn.compat import autocast_dtype, submodule, tracing, under_functorch
+from sparsegnn.compat import autocast_dtype, inside_compiled_call, submodule, tracing, under_functorch
 from sparsegnn.nn.adjacency import Form
 from sparsegnn.nn.fallback import REDUCTIONS, Unsupported
 from sparsegnn.nn.graphs import Graph, in_pyg_form, is_pyg_form, parse
@@ -39,7 +39,7 @@ class RelationalLayer(Layer):
 
     def _begin(self, weight: Tensor, *features: Any) -> None:
         """Require an eager call, on plain [N, F] features in the dtype of `weight`."""
-        if tracing() or under_functorch() or weight.is_meta:
+        if tracing() or inside_compiled_call() or under_functorch() or weight.is_meta:
             raise Unsupported("it is being traced or transformed")
         if self.explain or self.decomposed_layers != 1:
             raise Unsupported("it is being explained, or has decomposed layers")

@@ -4,7 +4,7 @@ import torch
 import torch_geometric.nn
 from torch import Tensor
 
-from sparsegnn.compat import tracing, under_functorch
+from sparsegnn.compat import inside_compiled_call, tracing, under_functorch
 from sparsegnn.nn.graphs import edge_index_of
 from sparsegnn.nn.scope import note_steps, resume, suspend
 from sparsegnn.ops.checks import PLAIN_TYPES, WIDE_FLOATS
@@ -19,7 +19,13 @@ class GraphUNet(torch_geometric.nn.GraphUNet):
     def augment_adj(self, edge_index: Tensor, edge_weight: Tensor, num_nodes: int) -> tuple[Tensor, Tensor]:
         """The edges and weights of (A + I)^2 without its diagonal, where A has no self-loops."""
         is_plain = all(type(x) in PLAIN_TYPES and x.is_cpu for x in (edge_index, edge_weight))
-        if tracing() or under_functorch() or not is_plain or edge_weight.dtype not in WIDE_FLOATS:
+        if (
+            tracing()
+            or inside_compiled_call()
+            or under_functorch()
+            or not is_plain
+            or edge_weight.dtype not in WIDE_FLOATS
+        ):
             return super().augment_adj(edge_index, edge_weight, num_nodes)
         scope = suspend()
         try:
