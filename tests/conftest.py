@@ -101,6 +101,16 @@ _NEED_LATER_DYNAMO = (
 )
 
 
+def pytest_collection_modifyitems(items):
+    """Triton's interpreter takes minutes over what other tests cover: numerical gradients, and each layer option."""
+    for item in items:
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        if "triton" in (given.get("backend"), given.get("accelerator")) and not HAS_GPU:
+            name = item.originalname
+            if name == "test_gradcheck" or (name == "test_layers" and given.get("options")):
+                item.add_marker(pytest.mark.exhaustive)
+
+
 def pytest_runtest_setup(item):
     if torch.__version__ < "2.10" and item.nodeid.endswith(_NEED_LATER_DYNAMO):
         pytest.skip("needs torch 2.10")

@@ -19,11 +19,12 @@ def simulated_run(file, triton_marks=()):
 
     @pytest.mark.skipif(torch.accelerator.is_available(), reason="the other tests have a device")
     @pytest.mark.parametrize("name", ["reference", pytest.param("triton", marks=triton_marks)])
-    def test_on_a_simulated_device(name):
+    def test_on_a_simulated_device(name, pytestconfig):
         pytest.importorskip("torch", minversion="2.11")  # for a device that is written in Python
         if name == "triton":
             pytest.importorskip("triton")
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", file, "-k", name]
+        command += ["-m", pytestconfig.getoption("markexpr")]
         done = subprocess.run(
             command, env=os.environ | {"SIMULATE_DEVICE": "1"}, capture_output=True, text=True
         )

@@ -13,6 +13,7 @@ from sparsegnn.data import TableOptions, read
 from sparsegnn.train import fit
 
 
+@pytest.mark.exhaustive
 def test_torchrun_restarts_a_job_whose_ranks_are_killed(tmp_path):
     tables, out = write_tables(tmp_path, communities()), tmp_path / "run"
     options = ["--model=sage", "--dropout=0", "--epochs=60", "--batch-size=32", "--fanout=-1,-1"]
