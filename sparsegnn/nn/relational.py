@@ -52,8 +52,7 @@ class RelationalLayer(Layer):
             is_plain = type(x) is Nonzeros or (type(x) in PLAIN_TYPES and x.layout is torch.strided)
             if not (is_plain and len(x.shape) == 2 and x.dtype is weight.dtype and x.device == weight.device):
                 raise Unsupported("its features are not a dense matrix like its weights")
-        if self._last_fallback is not None or self._last_runs is not None:
-            self._last_fallback = self._last_runs = None
+        self._forget_last_call()
 
     def _require_no_values(self, form: Form, values: Tensor | None) -> None:
         if values is not None and (self._swapped or values.requires_grad or (values != 1).any()):
